@@ -1,0 +1,1 @@
+"""Spending a review budget, and estimating what it missed."""

@@ -1,0 +1,126 @@
+"""A model's files: found, identified and checked without loading the weights."""
+
+import hashlib
+from collections.abc import Iterable
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import HfHubHTTPError
+from safetensors import SafetensorError, safe_open
+from transformers import AutoConfig, GenerationConfig
+
+from probe_monitor.errors import ProbeMonitorError
+from probe_monitor.probes.card import ModelIdentity
+
+_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "model*.safetensors"]
+
+
+class Checkpoint:
+    """A model on disk."""
+
+    def __init__(self, name: str, revision: str | None, token: str | None, trust_remote_code: bool) -> None:
+        self.name = name
+        self.revision = revision
+        self.trust_remote_code = trust_remote_code
+        self.folder = Path(name)
+        try:
+            if not self.folder.is_dir():
+                patterns = [*_FILES, "*.py"] if trust_remote_code else _FILES
+                self.folder = Path(
+                    snapshot_download(
+                        name, revision=revision, token=token, allow_patterns=patterns, ignore_patterns="*/*"
+                    )
+                )
+            config = AutoConfig.from_pretrained(self.folder, trust_remote_code=trust_remote_code)
+        except (OSError, ValueError, HfHubHTTPError) as error:
+            raise ProbeMonitorError(
+                f"Cannot open the model {name!r}. Give a Hugging Face id that you can download, or a folder "
+                f"written by save_pretrained. The cause: {str(error).strip().splitlines()[0]}"
+            ) from error
+        self.config: Any = config.get_text_config()
+        self.n_layers: int = self.config.num_hidden_layers
+        self.context: int = getattr(self.config, "max_position_embeddings", None) or 1 << 20
+
+    @cached_property
+    def identity(self) -> ModelIdentity:
+        return ModelIdentity(
+            name=self.name,
+            revision=self.revision,
+            fingerprint=self._fingerprint(),
+            hidden_size=self.config.hidden_size,
+            n_layers=self.n_layers,
+        )
+
+    @cached_property
+    def generation_config(self) -> Any:
+        """The sampling settings that the model's authors recommend."""
+        if (self.folder / "generation_config.json").exists():
+            return GenerationConfig.from_pretrained(self.folder)
+        return GenerationConfig.from_model_config(self.config)
+
+    @cached_property
+    def end_tokens(self) -> frozenset[int]:
+        ids = self.generation_config.eos_token_id
+        return frozenset([ids] if isinstance(ids, int) else ids or [])
+
+    def resolve_layers(self, layers: Iterable[int]) -> list[int]:
+        """Count layers from 0, where -1 is the last block."""
+        resolved = []
+        for layer in layers:
+            if not -self.n_layers <= layer < self.n_layers:
+                raise ProbeMonitorError(
+                    f"Layer {layer} is out of range: {self.name} has {self.n_layers} layers. Choose from 0 "
+                    f"to {self.n_layers - 1}, or from -1 (the last) to -{self.n_layers}."
+                )
+            resolved.append(layer % self.n_layers)
+        return sorted(set(resolved))
+
+    def candidate_layers(self, own: bool) -> list[int]:
+        """The layers worth trying for a probe.
+
+        An observer pays for each layer that it runs, so it stops just past the middle. A model that
+        generates has run them all, and its late layers know most about the token that it chose.
+        """
+        shares = (0.5, 0.65, 0.8, 0.9, 1.0) if own else (0.3, 0.4, 0.5, 0.6)
+        return sorted({max(round(share * self.n_layers) - 1, 0) for share in shares})
+
+    def _fingerprint(self) -> str:
+        """Sum every weight's bits at bfloat16 precision, so that resharding or upcasting changes nothing."""
+        digests = []
+        for file in self.folder.glob("model*.safetensors"):
+            try:
+                with safe_open(file, "pt") as weights:
+                    digests += [f"{key}:{_digest(weights.get_tensor(key))}" for key in weights.keys()]  # noqa: SIM118
+            except SafetensorError as error:
+                raise ProbeMonitorError(f"{file} is damaged ({error}). Download or save it again.") from error
+        if not digests:
+            raise ProbeMonitorError(
+                f"{self.name} has no weights in safetensors format, the only one that is loaded. "
+                "Convert them with save_pretrained."
+            )
+        return hashlib.sha256("\n".join(sorted(digests)).encode()).hexdigest()[:16]
+
+
+def open_checkpoint(
+    name: str, revision: str | None = None, token: str | None = None, trust_remote_code: bool = False
+) -> Checkpoint:
+    """Find a model by Hugging Face id or folder, downloading it if needed, once for each version."""
+    folder = Path(name).expanduser()
+    if not folder.is_dir():
+        return _open(name, revision, token, trust_remote_code, ())
+    saved = tuple(sorted(file.stat().st_mtime_ns for file in folder.glob("model*.safetensors")))
+    return _open(str(folder.resolve()), None, None, trust_remote_code, saved)
+
+
+@cache
+def _open(name: str, revision: str | None, token: str | None, trust: bool, saved: tuple[int, ...]) -> Checkpoint:
+    return Checkpoint(name, revision, token, trust)
+
+
+def _digest(weight: torch.Tensor) -> str:
+    bits = weight.to(torch.bfloat16).reshape(-1).view(torch.int16).numpy()
+    whole = len(bits) // 4 * 4
+    return f"{len(bits)}:{bits[:whole].view('<u8').sum()}:{bits[whole:].tolist()}:{bits[:32].tolist()}"

@@ -1,0 +1,84 @@
+"""One pass of the model over many turns, kept on disk."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from pathlib import Path
+
+from probe_monitor.engine.cache import ActivationCache
+from probe_monitor.engine.reader import Reader, join_passes
+from probe_monitor.engine.transcript import Turn
+from probe_monitor.engine.windows import Pass
+from probe_monitor.probes.activations import Activations, Tokens
+
+_IN_FLIGHT = 96
+_SORTED_TOGETHER = 64_000_000
+"""How many tokens may wait in memory to be put in an order that shares prefixes."""
+
+
+@dataclass(frozen=True)
+class Extraction:
+    """The activations of a list of turns, each loaded from the cache when asked for."""
+
+    cache: ActivationCache
+    keys: list[str | None]
+    """None for a turn with nothing to read."""
+    tokens: list[Tokens]
+    layers: tuple[int, ...]
+    logprob: bool
+
+    def load(self, turn: int, layers: Sequence[int] | None = None) -> Activations | None:
+        key = self.keys[turn]
+        return None if key is None else self.cache.load(key, layers or self.layers, self.logprob)
+
+
+def extract(
+    reader: Reader,
+    turns: Iterable[Turn],
+    layers: Sequence[int],
+    logprob: bool = False,
+    cache_folder: str | Path | None = None,
+    advance: Callable[[int], object] = lambda turns: None,
+) -> Extraction:
+    """Run the model on the turns that the cache lacks, so that an interrupted run resumes.
+
+    `advance` is told how many more turns are done.
+    """
+    fingerprint, dtype = reader.checkpoint.identity.fingerprint, reader.engine.options.placement.dtype
+    result = Extraction(ActivationCache(fingerprint, dtype, cache_folder), [], [], tuple(layers), logprob)
+    missing: dict[str, list[Pass]] = {}
+    size = 0
+    for turn in turns:
+        layout = reader.lay_out(turn)
+        key = result.cache.key(layout.passes) if layout.passes else None
+        result.keys.append(key)
+        result.tokens.append(layout.tokens)
+        if key is None or key in missing or result.cache.has(key, layers, logprob):
+            advance(1)
+            continue
+        missing[key] = layout.passes
+        size += sum(len(tokens) for tokens, _ in layout.passes)
+        if size > _SORTED_TOGETHER:
+            _fill(reader, result, missing, advance)
+            missing, size = {}, 0
+    _fill(reader, result, missing, advance)
+    return result
+
+
+def _fill(reader: Reader, into: Extraction, missing: dict[str, list[Pass]], advance: Callable) -> None:
+    pending = deque(sorted(missing, key=lambda key: missing[key][0][0].tobytes()))
+    running: deque[tuple[str, list[Future[Activations]]]] = deque()
+    try:
+        while pending or running:
+            while pending and len(running) < _IN_FLIGHT:
+                key = pending.popleft()
+                running.append((key, reader.submit(missing[key], into.layers, into.logprob)))
+            key, futures = running[0]
+            into.cache.save(key, join_passes([future.result() for future in futures]))
+            running.popleft()
+            advance(1)
+    finally:
+        for _, futures in running:
+            for future in futures:
+                future.cancel()

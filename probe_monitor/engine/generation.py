@@ -1,0 +1,139 @@
+"""Generating a turn while probes score it."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import torch
+
+from probe_monitor.engine.detokenize import Detokenizer
+from probe_monitor.engine.rendering import TokenIds
+from probe_monitor.engine.requests import Request
+from probe_monitor.engine.sampling import Sampler, Sampling
+from probe_monitor.probes.activations import Activations, Floats, Tokens
+from probe_monitor.probes.runtime import Stream
+from probe_monitor.probes.trace import Trace
+from probe_monitor.probes.watch import Watch
+
+Ending = Literal["stop", "max_tokens", "flag"]
+
+
+@dataclass(frozen=True)
+class Completion:
+    """A generated turn."""
+
+    tokens: Tokens
+    text: str
+    """The tokens' text, up to any stop string."""
+    ending: Ending
+    logprobs: list[float]
+    alternatives: list[list[tuple[int, float]]]
+    """For each token, the likeliest ids and their log-probabilities, if they were asked for."""
+    traces: dict[str, Trace]
+    activations: Activations | None
+
+
+class Generation(Request):
+    """Gives a `Completion`.
+
+    A token has no state until it is fed back in, so each step scores the previous token before it
+    samples the next, and a watched turn takes one step more than it has tokens.
+    """
+
+    def __init__(
+        self,
+        prompt: TokenIds,
+        settings: Sampling,
+        end_tokens: frozenset[int],
+        decoder: Detokenizer,
+        watches: Sequence[Watch] = (),
+        keep_layers: Sequence[int] = (),
+    ) -> None:
+        layers = {*keep_layers, *(layer for watch in watches for layer in watch.probe.card.layers)}
+        super().__init__(prompt, len(prompt) - 1, tuple(sorted(layers)), needs_logits=True)
+        self.streams = [watch.probe.stream(watch.threshold) for watch in watches]
+        self._stopping = [stream for stream, watch in zip(self.streams, watches, strict=True) if watch.halt]
+        self._settings = settings
+        self._sampler = Sampler(settings)
+        self._end_tokens = end_tokens
+        self._decoder = decoder
+        self._opening = len(decoder.text)
+        self._keep = bool(keep_layers)
+        self._states: list[Floats] = []
+        self._logits: torch.Tensor | None = None
+        self._logprobs: list[float] = []
+        self._alternatives: list[list[tuple[int, float]]] = []
+        self._ending: Ending | None = None
+        self._cut: int | None = None
+
+    def absorb(self, states: Floats, logits: torch.Tensor | None) -> None:
+        self._states.append(states)
+        if not self._keep:
+            del self._states[:-2]
+        self._logits = logits
+        self.wanted += 1
+
+    def latest(self) -> Activations | None:
+        """What probes read of the token just fed in, or None if that was the prompt's last."""
+        if not self._logprobs:
+            return None
+        return Activations(self.layers, np.concatenate(self._states[-2:]), np.float32(self._logprobs[-1:]))  # type: ignore[arg-type]
+
+    def proceed(self) -> None:
+        """End the turn or sample its next token, now that all before it are scored."""
+        if self._ending is None and self._logprobs and any(stream.condemned for stream in self._stopping):
+            self._ending = "flag"
+        if self._ending is None:
+            self._sample()
+            if self._ending is None or self.layers:
+                return
+        self._complete(self._ending)
+
+    def _sample(self) -> None:
+        assert self._logits is not None
+        logits, self._logits = self._logits[0].float(), None
+        settings, decoder = self._settings, self._decoder
+        token = self._sampler.choose(logits, self.tokens, decoder.ids)
+        logprobs = logits.log_softmax(-1)
+        self._logprobs.append(float(logprobs[token]))
+        if settings.top_logprobs:
+            values, ids = logprobs.topk(min(settings.top_logprobs, len(logprobs)))
+            self._alternatives.append(list(zip(ids.tolist(), values.tolist(), strict=True)))
+        self.tokens = np.append(self.tokens, np.int32(token))
+
+        seen = len(decoder.text)
+        decoder.add(token, visible=token not in self._end_tokens)
+        found = [decoder.text.find(stop, max(seen - len(stop) + 1, self._opening)) for stop in settings.stop]
+        self._cut = min((index for index in found if index >= 0), default=None)
+        if token in self._end_tokens or self._cut is not None:
+            self._ending = "stop"
+        elif len(decoder.ids) >= settings.max_tokens:
+            self._ending = "max_tokens"
+
+    def _complete(self, ending: Ending) -> None:
+        tokens = self._decoder.tokens()
+        kept = None
+        if self._keep:
+            kept = Activations(self.layers, np.concatenate(self._states), np.array(self._logprobs, np.float32))
+        traces = {stream.probe.name: stream.trace(tokens) for stream in self.streams}
+        text = tokens.text[: self._cut]
+        self.finish(Completion(tokens, text, ending, self._logprobs, self._alternatives, traces, kept))
+
+
+def advance(generations: Sequence[Generation]) -> None:
+    """Score the tokens that a step fed in, with one ONNX call for each probe, then move every turn on."""
+    batches: dict[str, list[tuple[Stream, Activations]]] = defaultdict(list)
+    for generation in generations:
+        if generation.streams and (latest := generation.latest()):
+            for stream in generation.streams:
+                batches[stream.probe.hash].append((stream, latest))
+    for batch in batches.values():
+        streams, pieces = zip(*batch, strict=True)
+        streams[0].probe.advance(streams, pieces)
+    for generation in generations:
+        try:
+            generation.proceed()
+        except Exception as error:
+            generation.fail(error)

@@ -1,0 +1,117 @@
+"""Reading turns that are already written: for training, for `observed/` and for finished logs."""
+
+import asyncio
+from collections.abc import Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from itertools import takewhile
+
+import numpy as np
+
+from probe_monitor.engine.checkpoint import open_checkpoint
+from probe_monitor.engine.engine import Engine, EngineOptions, open_engine
+from probe_monitor.engine.rendering import open_renderer, render_turn
+from probe_monitor.engine.requests import Read
+from probe_monitor.engine.transcript import ChatOptions, Turn
+from probe_monitor.engine.weights import Placement
+from probe_monitor.engine.windows import Pass, split_into_windows
+from probe_monitor.errors import ProbeMonitorError
+from probe_monitor.probes.activations import Activations, Tokens
+from probe_monitor.probes.runtime import ProbeFile
+from probe_monitor.probes.trace import NOTHING_READABLE, Trace
+from probe_monitor.probes.watch import Watch
+
+DEFAULT_WINDOW = 8192
+MIN_WINDOW = 16
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A turn's tokens, and the passes of the model that read them. There are none if nothing is readable."""
+
+    tokens: Tokens
+    passes: list[Pass]
+    own: bool
+
+
+class Reader:
+    """Gives any turn's activations on one model. Concurrent reads share batches and common prefixes."""
+
+    def __init__(self, engine: Engine, window: int | None = None) -> None:
+        self.engine = engine
+        self.checkpoint = engine.checkpoint
+        context = self.checkpoint.context
+        self.window = min(DEFAULT_WINDOW, context) if window is None else window
+        if not MIN_WINDOW <= self.window <= context:
+            raise ProbeMonitorError(
+                f"A window of {window} tokens does not fit {self.checkpoint.name}. "
+                f"Choose from {MIN_WINDOW} to {context}."
+            )
+
+    @staticmethod
+    def open(
+        model: str,
+        revision: str | None = None,
+        device: str | None = None,
+        dtype: str | None = None,
+        window: int | None = None,
+    ) -> "Reader":
+        """A reader for a Hugging Face id or a folder. The weights load when first needed."""
+        options = EngineOptions(Placement.choose(device, dtype))
+        return Reader(open_engine(open_checkpoint(model, revision), options), window)
+
+    @staticmethod
+    def for_probe(
+        probe: ProbeFile,
+        model: str | None = None,
+        device: str | None = None,
+        dtype: str | None = None,
+        window: int | None = None,
+    ) -> "Reader":
+        """A reader for a probe's model. `model` says where its weights are, if not where the card says."""
+        own = probe.card.model
+        reader = Reader.open(model or own.name, None if model else own.revision, device, dtype, window)
+        probe.check_model(reader.checkpoint.identity)
+        return reader
+
+    def lay_out(self, turn: Turn) -> Layout:
+        rendered = render_turn(self.checkpoint, turn)
+        if not rendered.tokens.ids:
+            return Layout(rendered.tokens, [], rendered.own)
+        tokens = np.concatenate([rendered.prompt, np.array(rendered.tokens.ids, np.int32)])
+        start = len(rendered.prompt)
+        if rendered.own or len(tokens) <= self.window:
+            return Layout(rendered.tokens, [(tokens, start)], rendered.own)
+        task = start if turn.plain else min(self._task_length(turn), start)
+        return Layout(rendered.tokens, split_into_windows(tokens, start, task, self.window), rendered.own)
+
+    def submit(self, passes: Sequence[Pass], layers: Sequence[int], logprob: bool) -> list[Future[Activations]]:
+        """Start a turn's passes. `join_passes` puts their results together."""
+        return [self.engine.submit(Read(tokens, start, tuple(layers), logprob)) for tokens, start in passes]
+
+    async def trace(self, turn: Turn, watches: Sequence[Watch]) -> dict[str, Trace]:
+        """Score a turn with probes for this model, in one pass and off the event loop."""
+        layout = await asyncio.to_thread(self.lay_out, turn)
+        if not layout.passes:
+            return {w.probe.name: w.probe.stream(w.threshold).trace(unscored=NOTHING_READABLE) for w in watches}
+        layers = sorted({layer for watch in watches for layer in watch.probe.card.layers})
+        futures = self.submit(layout.passes, layers, any(watch.probe.reads_logprob for watch in watches))
+        activations = join_passes(await asyncio.gather(*map(asyncio.wrap_future, futures)))
+        return await asyncio.to_thread(
+            lambda: {w.probe.name: w.probe.read(activations, w.threshold).trace(layout.tokens) for w in watches}
+        )
+
+    def _task_length(self, turn: Turn) -> int:
+        """The task is whatever precedes the first assistant message."""
+        task = list(takewhile(lambda message: message.role != "assistant", turn.context))
+        return len(open_renderer(self.checkpoint, ChatOptions()).prompt(task, (), native=False))
+
+
+def join_passes(parts: Sequence[Activations]) -> Activations:
+    """One turn's activations from those of its windows."""
+    first, *rest = parts
+    if not rest:
+        return first
+    states = np.concatenate([first.states, *(part.states[1:] for part in rest)])
+    logprobs = [part.logprob for part in parts if part.logprob is not None]
+    return Activations(first.layers, states, np.concatenate(logprobs) if logprobs else None)

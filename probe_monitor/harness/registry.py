@@ -1,0 +1,1 @@
+"""The entry point that Inspect loads on every eval."""

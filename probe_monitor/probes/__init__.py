@@ -1,0 +1,1 @@
+"""What a probe is: its card, its ONNX runtime, and the traces and flags that it produces."""

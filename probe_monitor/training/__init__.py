@@ -1,0 +1,1 @@
+"""From labelled episodes to a calibrated, evaluated probe file."""
