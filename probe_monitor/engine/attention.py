@@ -46,7 +46,9 @@ class Packing:
             first, last = self._offsets[index], self._offsets[index + 1]
             keys, values = visible[index][None].permute(2, 0, 3, 1, 4).unbind()
             if last - first == 1:
-                output[first:last] = scaled_dot_product_attention(grouped[first:last], keys, values, scale=scale)
+                output[first:last] = scaled_dot_product_attention(
+                    grouped[first:last], keys, values, scale=scale
+                )
                 continue
             mask = self._causal_mask(last - first, keys.shape[2], window, query)
             attended = scaled_dot_product_attention(

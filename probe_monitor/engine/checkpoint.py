@@ -81,10 +81,10 @@ class Checkpoint:
     def candidate_layers(self, own: bool) -> list[int]:
         """The layers worth trying for a probe.
 
-        An observer pays for each layer that it runs, so it stops just past the middle. A model that
+        An observer pays for each layer that it runs, so it stops at the middle. A model that
         generates has run them all, and its late layers know most about the token that it chose.
         """
-        shares = (0.5, 0.65, 0.8, 0.9, 1.0) if own else (0.3, 0.4, 0.5, 0.6)
+        shares = (0.5, 0.65, 0.8, 0.9, 1.0) if own else (0.3, 0.4, 0.5)
         return sorted({max(round(share * self.n_layers) - 1, 0) for share in shares})
 
     def _fingerprint(self) -> str:
@@ -116,7 +116,9 @@ def open_checkpoint(
 
 
 @cache
-def _open(name: str, revision: str | None, token: str | None, trust: bool, saved: tuple[int, ...]) -> Checkpoint:
+def _open(
+    name: str, revision: str | None, token: str | None, trust: bool, saved: tuple[int, ...]
+) -> Checkpoint:
     return Checkpoint(name, revision, token, trust)
 
 

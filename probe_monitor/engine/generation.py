@@ -116,7 +116,9 @@ class Generation(Request):
         tokens = self._decoder.tokens()
         kept = None
         if self._keep:
-            kept = Activations(self.layers, np.concatenate(self._states), np.array(self._logprobs, np.float32))
+            kept = Activations(
+                self.layers, np.concatenate(self._states), np.array(self._logprobs, np.float32)
+            )
         traces = {stream.probe.name: stream.trace(tokens) for stream in self.streams}
         text = tokens.text[: self._cut]
         self.finish(Completion(tokens, text, ending, self._logprobs, self._alternatives, traces, kept))

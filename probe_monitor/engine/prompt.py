@@ -73,7 +73,12 @@ class Template:
         """How the template writes a call to `trial_tool`, or None if it drops tools, calls or results."""
         function = {"name": "trial_tool", "arguments": {"key": "trial_value"}}
         call = {"id": "call00001", "type": "function", "function": function}
-        result = {"role": "tool", "content": "trial_result", "tool_call_id": "call00001", "name": "trial_tool"}
+        result = {
+            "role": "tool",
+            "content": "trial_result",
+            "tool_call_id": "call00001",
+            "name": "trial_tool",
+        }
         text = self._trial([_USER, {"role": "assistant", "content": "", "tool_calls": [call]}, result], True)
         if not all(mark in text for mark in ("trial_description", "trial_value", "trial_result")):
             return None

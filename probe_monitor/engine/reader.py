@@ -85,7 +85,9 @@ class Reader:
         task = start if turn.plain else min(self._task_length(turn), start)
         return Layout(rendered.tokens, split_into_windows(tokens, start, task, self.window), rendered.own)
 
-    def submit(self, passes: Sequence[Pass], layers: Sequence[int], logprob: bool) -> list[Future[Activations]]:
+    def submit(
+        self, passes: Sequence[Pass], layers: Sequence[int], logprob: bool
+    ) -> list[Future[Activations]]:
         """Start a turn's passes. `join_passes` puts their results together."""
         return [self.engine.submit(Read(tokens, start, tuple(layers), logprob)) for tokens, start in passes]
 
@@ -93,12 +95,16 @@ class Reader:
         """Score a turn with probes for this model, in one pass and off the event loop."""
         layout = await asyncio.to_thread(self.lay_out, turn)
         if not layout.passes:
-            return {w.probe.name: w.probe.stream(w.threshold).trace(unscored=NOTHING_READABLE) for w in watches}
+            return {
+                w.probe.name: w.probe.stream(w.threshold).trace(unscored=NOTHING_READABLE) for w in watches
+            }
         layers = sorted({layer for watch in watches for layer in watch.probe.card.layers})
         futures = self.submit(layout.passes, layers, any(watch.probe.reads_logprob for watch in watches))
         activations = join_passes(await asyncio.gather(*map(asyncio.wrap_future, futures)))
         return await asyncio.to_thread(
-            lambda: {w.probe.name: w.probe.read(activations, w.threshold).trace(layout.tokens) for w in watches}
+            lambda: {
+                w.probe.name: w.probe.read(activations, w.threshold).trace(layout.tokens) for w in watches
+            }
         )
 
     def _task_length(self, turn: Turn) -> int:

@@ -61,7 +61,11 @@ class Renderer:
         self._adds_start = self._backend.encode("a").ids[:1] == [bos]
 
     def prompt(
-        self, messages: Sequence[ChatMessage], tools: Sequence[ToolInfo], opening: str = "", native: bool = True
+        self,
+        messages: Sequence[ChatMessage],
+        tools: Sequence[ToolInfo],
+        opening: str = "",
+        native: bool = True,
     ) -> TokenIds:
         """The ids from which the model continues. `opening` is trusted text that starts its turn."""
         text = self.template.render(messages, tools, native) + opening
@@ -80,7 +84,9 @@ class Renderer:
         ids, ends = self._with_ends(self._escape(text))
         if self.tokenizer.eos_token_id is not None:
             ids, ends = [*ids, self.tokenizer.eos_token_id], [*ends, len(text)]
-        return Rendered(self.prompt(turn.context, (), native=False), Tokens(ids, _encodable(text), ends), False)
+        return Rendered(
+            self.prompt(turn.context, (), native=False), Tokens(ids, _encodable(text), ends), False
+        )
 
     def detokenizer(self, context: Sequence[ChatMessage], prompt: TokenIds, opening: str) -> Detokenizer:
         """A decoder for what follows `prompt`. In mid-message, a leading space belongs to the text."""

@@ -68,7 +68,9 @@ class Scheduler:
             failed = not request.future.cancelled() and request.future.exception() is not None
             self.pool.release(self._running.pop(request), keep=not failed)
         self._waiting = [request for request in self._waiting if not request.future.done()]
-        self._behind = {request: self._behind[request] for request in self._waiting if request in self._behind}
+        self._behind = {
+            request: self._behind[request] for request in self._waiting if request in self._behind
+        }
 
     def _prefilling(self, request: Request | None) -> bool:
         return request in self._running and self._running[request].filled < request.initial_length

@@ -29,7 +29,9 @@ class Placement:
             device = accelerator.type if accelerator else "cpu"
         name = str(dtype or "auto").removeprefix("torch.")
         if name == "auto":
-            old_gpu = torch.cuda.is_available() and not torch.cuda.is_bf16_supported(including_emulation=False)
+            old_gpu = torch.cuda.is_available() and not torch.cuda.is_bf16_supported(
+                including_emulation=False
+            )
             name = "float32" if device == "cpu" else "float16" if old_gpu else "bfloat16"
         if name not in _DTYPES:
             raise ProbeMonitorError(f"Unknown dtype {name!r}. Choose auto, {', '.join(_DTYPES)}.")

@@ -180,7 +180,9 @@ def _read_card(name: str, data: bytes) -> Card:
         )
     text = next((entry.value for entry in model.metadata_props if entry.key == CARD_KEY), None)
     if text is None:
-        raise ProbeMonitorError(f"{name!r} has no probe card: it is damaged, or is not a probe. {_GET_ANOTHER}")
+        raise ProbeMonitorError(
+            f"{name!r} has no probe card: it is damaged, or is not a probe. {_GET_ANOTHER}"
+        )
     try:
         stored = json.loads(text)
         check_format(f"The probe {name!r}", stored["format"], CARD_FORMAT)

@@ -1,0 +1,50 @@
+"""Options and output that the commands share."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from probe_monitor.errors import ProbeMonitorError
+from probe_monitor.files.terminal import printable
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+
+
+def reader_options(command: Command) -> Command:
+    """The options of every command that runs a model over transcripts."""
+    for option in (
+        click.option("--window", type=int, help="Most tokens read at once.  [default: up to 8192]"),
+        click.option("--dtype", help="float32, bfloat16 or float16.  [default: the device's fastest]"),
+        click.option("--device", help="A torch device, or auto to span GPUs.  [default: the fastest]"),
+    ):
+        command = option(command)
+    return command
+
+
+def emit(as_json: bool, data: Any, text: str) -> None:
+    """Print a command's result. Nothing else goes to standard output."""
+    click.echo(json.dumps(data, indent=2, allow_nan=False) if as_json else printable(text))
+
+
+def refuse_overwriting(out: str | Path, inputs: Iterable[str | Path]) -> None:
+    """Stop before any work if the output would replace an input."""
+    if Path(out).exists() and any(Path(path).exists() and Path(path).samefile(out) for path in inputs):
+        raise ProbeMonitorError(f"{out} is one of this command's inputs. Choose another --out.")
+
+
+@contextmanager
+def progress(description: str, total: int | None) -> Iterator[Callable[[int], None]]:
+    """Show a bar on standard error. Call what is yielded with how many more are done."""
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    columns = [*Progress.get_default_columns(), MofNCompleteColumn()]
+    with Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as bar:
+        task = bar.add_task(description, total=total)
+        yield lambda done: bar.advance(task, done)
