@@ -7,17 +7,34 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from probe_monitor.audit.plan import AuditPlan, allocate
     from probe_monitor.errors import ProbeMonitorError
+    from probe_monitor.harness.monitored import monitored
+    from probe_monitor.harness.scorer import probe_scorer
     from probe_monitor.probes.trace import Trace
+    from probe_monitor.training.ensemble import ProbeEnsemble
+    from probe_monitor.training.probe import Probe
 
 _HOMES = {
+    "AuditPlan": "audit.plan",
+    "Probe": "training.probe",
+    "ProbeEnsemble": "training.ensemble",
     "ProbeMonitorError": "errors",
     "Trace": "probes.trace",
+    "allocate": "audit.plan",
+    "monitored": "harness.monitored",
+    "probe_scorer": "harness.scorer",
 }
 
 __all__ = [
+    "AuditPlan",
+    "Probe",
+    "ProbeEnsemble",
     "ProbeMonitorError",
     "Trace",
+    "allocate",
+    "monitored",
+    "probe_scorer",
 ]
 
 

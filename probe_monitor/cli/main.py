@@ -3,6 +3,7 @@
 import logging
 import sys
 from importlib import import_module
+from keyword import iskeyword
 from typing import Any
 
 import click
@@ -29,7 +30,8 @@ class Commands(click.Group):
         return list(COMMANDS)
 
     def get_command(self, ctx: click.Context, name: str) -> click.Command | None:
-        return import_module(f"probe_monitor.cli.{name}").command if name in COMMANDS else None
+        module = f"{name}_" if iskeyword(name) else name
+        return import_module(f"probe_monitor.cli.{module}").command if name in COMMANDS else None
 
     def invoke(self, ctx: click.Context) -> Any:
         try:

@@ -95,6 +95,8 @@ class Episode:
     """Episodes of one group are never split between training and testing."""
     step: int | None = None
     """The index in `messages` of the first bad assistant message, if that is known."""
+    span: tuple[int, int] | None = None
+    """Where in that turn's text it went bad, in code points, if that is known."""
     fields: Mapping[str, Any] = field(default_factory=dict)
     """What a label, a group or a breakdown can be named by: columns, metadata and scorers' values."""
 
