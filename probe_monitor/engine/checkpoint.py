@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from huggingface_hub.errors import HfHubHTTPError
 from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig, GenerationConfig
 
+from probe_monitor.engine.once import once
 from probe_monitor.errors import ProbeMonitorError
 from probe_monitor.probes.card import ModelIdentity
 
@@ -115,7 +116,7 @@ def open_checkpoint(
     return _open(str(folder.resolve()), None, None, trust_remote_code, saved)
 
 
-@cache
+@once
 def _open(
     name: str, revision: str | None, token: str | None, trust: bool, saved: tuple[int, ...]
 ) -> Checkpoint:

@@ -15,6 +15,7 @@ import torch
 from probe_monitor.engine.checkpoint import Checkpoint
 from probe_monitor.engine.generation import Generation, advance
 from probe_monitor.engine.kv import Pool
+from probe_monitor.engine.once import loading
 from probe_monitor.engine.requests import Chunk, Request
 from probe_monitor.engine.runner import Runner
 from probe_monitor.engine.scheduler import Scheduler
@@ -112,7 +113,8 @@ class Engine:
 
     def _load(self) -> tuple[Runner, Scheduler]:
         options = self.options
-        model = load_model(self.checkpoint, options.placement, options.loader)
+        with loading:
+            model = load_model(self.checkpoint, options.placement, options.loader)
         step_tokens = options.step_tokens or (512 if model.device.type == "cpu" else 4096)
         runner = Runner(model)
         pool = Pool(options.kv_bytes or default_kv_bytes(model), runner.bytes_per_token_layer, runner.packed)

@@ -6,9 +6,10 @@ from functools import cached_property
 from typing import Any
 
 from inspect_ai.model import ChatMessage, ChatMessageAssistant
-from inspect_ai.tool import ToolInfo
+from inspect_ai.tool import ToolChoice, ToolInfo
 from jinja2 import TemplateError
 
+from probe_monitor.engine.dialects import SUPPLIED, Dialect, recognise
 from probe_monitor.engine.transcript import ChatOptions, content_text, reasoning_text, turn_text
 from probe_monitor.errors import ProbeMonitorError
 
@@ -47,13 +48,15 @@ class Template:
 
         Tool calls take the template's own form if `native` and it has one, and are otherwise plain text.
         """
-        native = native and self.sample_call is not None
+        native = native and self._own_dialect is not None
         prefill = ""
         while messages and isinstance(last := messages[-1], ChatMessageAssistant):
             prefill, messages = turn_text(last) + prefill, messages[:-1]
         schemas = [_schema(tool) for tool in tools]
         ids: dict[str | None, str] = {}
         chat = [self._message(message, native, ids) for message in messages]
+        if native and self.dialect.unmarked:
+            chat = _one_call_each(chat)
         if schemas and not native:
             listing = "\n".join(json.dumps(schema["function"], ensure_ascii=False) for schema in schemas)
             position = int(bool(chat) and chat[0]["role"] == "system")
@@ -68,22 +71,33 @@ class Template:
             ) from error
         return text + self._escape(prefill)
 
+    def opening(self, tools: Sequence[ToolInfo], choice: ToolChoice) -> str:
+        """The text that starts a turn which must be a tool call, and nothing for any other."""
+        if not tools or choice in ("auto", "none"):
+            return ""
+        # Inspect has already narrowed the tools to the one named, if one was.
+        call = self.dialect.opening(tools[0].name if len(tools) == 1 else None)
+        return "\n</think>\n\n" + call if self.opens_thinking else call
+
+    @property
+    def dialect(self) -> Dialect:
+        return self._own_dialect or SUPPLIED
+
     @cached_property
-    def sample_call(self) -> str | None:
-        """How the template writes a call to `trial_tool`, or None if it drops tools, calls or results."""
+    def opens_thinking(self) -> bool:
+        """The prompt itself starts the model's reasoning."""
+        return self._trial([_USER]).rstrip().endswith("<think>")
+
+    @cached_property
+    def _own_dialect(self) -> Dialect | None:
+        """None if the template drops tools, calls or results, or writes calls that cannot be read back."""
         function = {"name": "trial_tool", "arguments": {"key": "trial_value"}}
         call = {"id": "call00001", "type": "function", "function": function}
-        result = {
-            "role": "tool",
-            "content": "trial_result",
-            "tool_call_id": "call00001",
-            "name": "trial_tool",
-        }
+        result = {"role": "tool", "content": "trial_result", "tool_call_id": call["id"], "name": "trial_tool"}
         text = self._trial([_USER, {"role": "assistant", "content": "", "tool_calls": [call]}, result], True)
         if not all(mark in text for mark in ("trial_description", "trial_value", "trial_result")):
             return None
-        after_user = text.rindex(_USER["content"]) + len(_USER["content"])
-        return text[after_user : text.index("trial_result")]
+        return recognise(text[text.rindex(_USER["content"]) : text.index("trial_value")])
 
     @cached_property
     def _takes_tool_role(self) -> bool:
@@ -162,6 +176,16 @@ class Template:
             return self._apply(chat, [_TRIAL_TOOL] if with_tool else None)
         except (TemplateError, TypeError):
             return ""
+
+
+def _one_call_each(chat: list[Message]) -> list[Message]:
+    """Llama's templates refuse a message with several calls."""
+    return [
+        single
+        for message in chat
+        for single in [message | {"tool_calls": [call]} for call in message.get("tool_calls", [])]
+        or [message]
+    ]
 
 
 def _schema(tool: ToolInfo) -> Message:

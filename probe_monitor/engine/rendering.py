@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import lru_cache
 from itertools import accumulate
 from typing import Any
 
@@ -15,6 +15,7 @@ from transformers import AutoTokenizer
 
 from probe_monitor.engine.checkpoint import Checkpoint
 from probe_monitor.engine.detokenize import Detokenizer
+from probe_monitor.engine.once import once
 from probe_monitor.engine.prompt import Template
 from probe_monitor.engine.transcript import ChatOptions, Turn, turn_text
 from probe_monitor.probes.activations import Tokens
@@ -93,6 +94,9 @@ class Renderer:
         continues = bool(opening) or (bool(context) and context[-1].role == "assistant")
         return Detokenizer(self._backend, prompt[-4:].tolist() if continues else [], opening)
 
+    def encode(self, text: str) -> list[int]:
+        return self._with_ends(self._escape(text))[0]
+
     def without_special(self, text: str) -> str:
         return self._special.sub("", text)
 
@@ -130,7 +134,7 @@ class Renderer:
         return value
 
 
-@cache
+@once
 def open_renderer(checkpoint: Checkpoint, options: ChatOptions) -> Renderer:
     return Renderer(checkpoint, options)
 
@@ -141,7 +145,7 @@ def render_turn(checkpoint: Checkpoint, turn: Turn) -> Rendered:
     if sampled is None or sampled.fingerprint != checkpoint.identity.fingerprint:
         return open_renderer(checkpoint, ChatOptions()).observe(turn)
     renderer = open_renderer(checkpoint, sampled.chat)
-    prompt = renderer.prompt(turn.context, turn.tools if sampled.with_tools else (), sampled.opening)
+    prompt = renderer.prompt(turn.context, turn.tools, sampled.opening)
     decoder = renderer.detokenizer(turn.context, prompt, sampled.opening)
     for token in sampled.token_ids:
         decoder.add(token, visible=token not in checkpoint.end_tokens)

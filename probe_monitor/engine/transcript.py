@@ -34,8 +34,6 @@ class Sampled(BaseModel):
     token_ids: list[int]
     opening: str = ""
     """Text that was put after the prompt to force a tool call."""
-    with_tools: bool = True
-    """Whether the prompt listed the call's tools."""
     chat: ChatOptions = ChatOptions()
 
     @staticmethod

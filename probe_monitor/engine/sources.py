@@ -1,0 +1,46 @@
+"""Where `probed/` gets its tokens and their activations."""
+
+import asyncio
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+
+from probe_monitor.engine.cache import ActivationCache
+from probe_monitor.engine.detokenize import Detokenizer
+from probe_monitor.engine.engine import Engine
+from probe_monitor.engine.generation import Completion, Generation
+from probe_monitor.engine.rendering import TokenIds
+from probe_monitor.engine.sampling import Sampling
+from probe_monitor.probes.watch import Watch
+
+
+class Source(Protocol):
+    """Generates a turn and scores every token of it. Cancelling the call frees the request."""
+
+    async def complete(
+        self, prompt: TokenIds, settings: Sampling, decoder: Detokenizer, watches: Sequence[Watch]
+    ) -> Completion: ...
+
+
+class LocalSource:
+    """The engine in this process. With `collect`, each turn's activations go to the cache for training."""
+
+    def __init__(self, engine: Engine, collect: bool = False) -> None:
+        self._engine = engine
+        checkpoint = engine.checkpoint
+        self._keep = checkpoint.candidate_layers(own=True) if collect else []
+        self._cache = ActivationCache(checkpoint.identity.fingerprint, engine.options.placement.dtype)
+
+    async def complete(
+        self, prompt: TokenIds, settings: Sampling, decoder: Detokenizer, watches: Sequence[Watch]
+    ) -> Completion:
+        request = Generation(
+            prompt, settings, self._engine.checkpoint.end_tokens, decoder, watches, self._keep
+        )
+        completion: Completion = await asyncio.wrap_future(self._engine.submit(request))
+        if completion.activations is not None:
+            tokens = np.concatenate([prompt, np.array(completion.tokens.ids, np.int32)])
+            key = self._cache.key([(tokens, len(prompt))])
+            await asyncio.to_thread(self._cache.save, key, completion.activations)
+        return completion
