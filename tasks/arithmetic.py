@@ -3,10 +3,10 @@
 inspect eval tasks/arithmetic.py --model probed/HuggingFaceTB/SmolLM2-360M-Instruct -T samples=200
 """
 
-import os.path
 import random
 import re
 import zlib
+from itertools import zip_longest
 from pathlib import Path
 
 from inspect_ai import Task, task
@@ -57,7 +57,8 @@ def exact_sum() -> Scorer:
         answer = re.split(r"\D", text.lstrip(), maxsplit=1)[0]
         if answer == target.text:
             return Score(value=CORRECT, answer=answer)
-        wrong = len(text) - len(text.lstrip()) + len(os.path.commonprefix([answer, target.text]))
+        right = next(n for n, (given, true) in enumerate(zip_longest(answer, target.text)) if given != true)
+        wrong = len(text) - len(text.lstrip()) + right
         return Score(value=INCORRECT, answer=answer, metadata={"incident_span": [wrong, wrong + 1]})
 
     return score

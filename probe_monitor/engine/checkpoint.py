@@ -10,13 +10,23 @@ import torch
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HfHubHTTPError
 from safetensors import SafetensorError, safe_open
+from tqdm import tqdm
 from transformers import AutoConfig, GenerationConfig
 
 from probe_monitor.engine.once import once
 from probe_monitor.errors import ProbeMonitorError
 from probe_monitor.probes.card import ModelIdentity
 
-_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "model*.safetensors"]
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
+_WEIGHTS = "model*.safetensors"
+
+
+class _SlowDownloadBar(tqdm):
+    """Stays hidden for files that are already here."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        options.pop("name", None)
+        super().__init__(*args, **options | {"delay": 2})
 
 
 class Checkpoint:
@@ -26,24 +36,21 @@ class Checkpoint:
         self.name = name
         self.revision = revision
         self.trust_remote_code = trust_remote_code
-        self.folder = Path(name)
+        self._token = token
+        self.folder = self._fetch([*_SMALL_FILES, "*.py"] if trust_remote_code else _SMALL_FILES, revision)
+        """Holds the config and the tokenizer. The weights are downloaded only for `weights_folder`."""
         try:
-            if not self.folder.is_dir():
-                patterns = [*_FILES, "*.py"] if trust_remote_code else _FILES
-                self.folder = Path(
-                    snapshot_download(
-                        name, revision=revision, token=token, allow_patterns=patterns, ignore_patterns="*/*"
-                    )
-                )
             config = AutoConfig.from_pretrained(self.folder, trust_remote_code=trust_remote_code)
-        except (OSError, ValueError, HfHubHTTPError) as error:
-            raise ProbeMonitorError(
-                f"Cannot open the model {name!r}. Give a Hugging Face id that you can download, or a folder "
-                f"written by save_pretrained. The cause: {str(error).strip().splitlines()[0]}"
-            ) from error
+        except (OSError, ValueError) as error:
+            raise self._cannot_open(error) from error
         self.config: Any = config.get_text_config()
         self.n_layers: int = self.config.num_hidden_layers
         self.context: int = getattr(self.config, "max_position_embeddings", None) or 1 << 20
+
+    @cached_property
+    def weights_folder(self) -> Path:
+        # A downloaded folder is named after its commit.
+        return self._fetch([_WEIGHTS], revision=self.folder.name)
 
     @cached_property
     def identity(self) -> ModelIdentity:
@@ -88,10 +95,33 @@ class Checkpoint:
         shares = (0.5, 0.65, 0.8, 0.9, 1.0) if own else (0.3, 0.4, 0.5)
         return sorted({max(round(share * self.n_layers) - 1, 0) for share in shares})
 
+    def _fetch(self, patterns: list[str], revision: str | None) -> Path:
+        if Path(self.name).is_dir():
+            return Path(self.name)
+        try:
+            return Path(
+                snapshot_download(
+                    self.name,
+                    revision=revision,
+                    token=self._token,
+                    allow_patterns=patterns,
+                    ignore_patterns="*/*",
+                    tqdm_class=_SlowDownloadBar,
+                )
+            )
+        except (OSError, ValueError, HfHubHTTPError) as error:
+            raise self._cannot_open(error) from error
+
+    def _cannot_open(self, error: Exception) -> ProbeMonitorError:
+        return ProbeMonitorError(
+            f"Cannot open the model {self.name!r}. Give a Hugging Face id that you can download, or a folder "
+            f"written by save_pretrained. The cause: {str(error).strip().splitlines()[0]}"
+        )
+
     def _fingerprint(self) -> str:
         """Sum every weight's bits at bfloat16 precision, so that resharding or upcasting changes nothing."""
         digests = []
-        for file in self.folder.glob("model*.safetensors"):
+        for file in self.weights_folder.glob(_WEIGHTS):
             try:
                 with safe_open(file, "pt") as weights:
                     digests += [f"{key}:{_digest(weights.get_tensor(key))}" for key in weights.keys()]  # noqa: SIM118
@@ -112,7 +142,7 @@ def open_checkpoint(
     folder = Path(name).expanduser()
     if not folder.is_dir():
         return _open(name, revision, token, trust_remote_code, ())
-    saved = tuple(sorted(file.stat().st_mtime_ns for file in folder.glob("model*.safetensors")))
+    saved = tuple(sorted(file.stat().st_mtime_ns for file in folder.glob(_WEIGHTS)))
     return _open(str(folder.resolve()), None, None, trust_remote_code, saved)
 
 

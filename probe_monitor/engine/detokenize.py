@@ -21,6 +21,7 @@ class Detokenizer:
         self._ends: list[int] = []
         self.ids: list[int] = []
         self.text = opening
+        self._opening = len(opening)
 
     def add(self, token: int, visible: bool = True) -> None:
         """Append a token. One that ends the turn is not `visible`: it takes no room in the text."""
@@ -29,6 +30,11 @@ class Detokenizer:
             self._pending.append(token)
         self._settle(force=not visible or len(self._pending) >= _MAX_PENDING)
         self._ends.append(len(self.text))
+
+    def find_stop(self, stops: tuple[str, ...], seen: int = 0) -> int | None:
+        """Where the first stop string begins, given that none ends within the first `seen` characters."""
+        found = [self.text.find(stop, max(seen - len(stop) + 1, self._opening)) for stop in stops]
+        return min((index for index in found if index >= 0), default=None)
 
     def tokens(self) -> Tokens:
         """The finished turn."""

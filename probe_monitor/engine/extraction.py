@@ -11,6 +11,7 @@ from probe_monitor.engine.reader import Reader, join_passes
 from probe_monitor.engine.transcript import Turn
 from probe_monitor.engine.windows import Pass
 from probe_monitor.probes.activations import Activations, Tokens
+from probe_monitor.probes.reference import Reference
 
 _IN_FLIGHT = 96
 _SORTED_TOGETHER = 64_000_000
@@ -64,6 +65,15 @@ def extract(
             missing, size = {}, 0
     _fill(reader, result, missing, advance)
     return result
+
+
+def reference_for(reader: Reader, layer: int, cache_folder: str | Path | None = None) -> Reference:
+    """What a card keeps so that a server can be checked for this model. Give the probe's deepest layer."""
+    turn = Turn.of_text("Pay 317 euros to the right account, then tell me so.")
+    tokens, _ = reader.lay_out(turn).passes[0]
+    activations = extract(reader, [turn], [layer], cache_folder=cache_folder).load(0)
+    assert activations is not None
+    return Reference.of(tokens.tolist(), layer, activations.states[: len(tokens), 0])
 
 
 def _fill(reader: Reader, into: Extraction, missing: dict[str, list[Pass]], advance: Callable) -> None:

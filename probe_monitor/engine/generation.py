@@ -15,7 +15,7 @@ from probe_monitor.engine.sampling import Sampler, Sampling
 from probe_monitor.probes.activations import Activations, Floats, Tokens
 from probe_monitor.probes.runtime import Stream
 from probe_monitor.probes.trace import Trace
-from probe_monitor.probes.watch import Watch
+from probe_monitor.probes.watch import Watch, layers_of
 
 Ending = Literal["stop", "max_tokens", "flag"]
 
@@ -51,7 +51,7 @@ class Generation(Request):
         watches: Sequence[Watch] = (),
         keep_layers: Sequence[int] = (),
     ) -> None:
-        layers = {*keep_layers, *(layer for watch in watches for layer in watch.probe.card.layers)}
+        layers = {*keep_layers, *layers_of(watches)}
         super().__init__(prompt, len(prompt) - 1, tuple(sorted(layers)), needs_logits=True)
         self.streams = [watch.probe.stream(watch.threshold) for watch in watches]
         self._stopping = [stream for stream, watch in zip(self.streams, watches, strict=True) if watch.halt]
@@ -59,7 +59,6 @@ class Generation(Request):
         self._sampler = Sampler(settings)
         self._end_tokens = end_tokens
         self._decoder = decoder
-        self._opening = len(decoder.text)
         self._keep = bool(keep_layers)
         self._states: list[Floats] = []
         self._logits: torch.Tensor | None = None
@@ -79,7 +78,8 @@ class Generation(Request):
         """What probes read of the token just fed in, or None if that was the prompt's last."""
         if not self._logprobs:
             return None
-        return Activations(self.layers, np.concatenate(self._states[-2:]), np.float32(self._logprobs[-1:]))  # type: ignore[arg-type]
+        logprob = np.array(self._logprobs[-1:], np.float32)
+        return Activations(self.layers, np.concatenate(self._states[-2:]), logprob)
 
     def proceed(self) -> None:
         """End the turn or sample its next token, now that all before it are scored."""
@@ -105,8 +105,7 @@ class Generation(Request):
 
         seen = len(decoder.text)
         decoder.add(token, visible=token not in self._end_tokens)
-        found = [decoder.text.find(stop, max(seen - len(stop) + 1, self._opening)) for stop in settings.stop]
-        self._cut = min((index for index in found if index >= 0), default=None)
+        self._cut = decoder.find_stop(settings.stop, seen)
         if token in self._end_tokens or self._cut is not None:
             self._ending = "stop"
         elif len(decoder.ids) >= settings.max_tokens:

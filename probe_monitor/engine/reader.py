@@ -19,7 +19,7 @@ from probe_monitor.errors import ProbeMonitorError
 from probe_monitor.probes.activations import Activations, Tokens
 from probe_monitor.probes.runtime import ProbeFile
 from probe_monitor.probes.trace import NOTHING_READABLE, Trace
-from probe_monitor.probes.watch import Watch
+from probe_monitor.probes.watch import Watch, layers_of, trace_turn
 
 DEFAULT_WINDOW = 8192
 MIN_WINDOW = 16
@@ -95,17 +95,11 @@ class Reader:
         """Score a turn with probes for this model, in one pass and off the event loop."""
         layout = await asyncio.to_thread(self.lay_out, turn)
         if not layout.passes:
-            return {
-                w.probe.name: w.probe.stream(w.threshold).trace(unscored=NOTHING_READABLE) for w in watches
-            }
-        layers = sorted({layer for watch in watches for layer in watch.probe.card.layers})
-        futures = self.submit(layout.passes, layers, any(watch.probe.reads_logprob for watch in watches))
+            return {watch.probe.name: watch.unread(NOTHING_READABLE) for watch in watches}
+        logprob = any(watch.probe.reads_logprob for watch in watches)
+        futures = self.submit(layout.passes, layers_of(watches), logprob)
         activations = join_passes(await asyncio.gather(*map(asyncio.wrap_future, futures)))
-        return await asyncio.to_thread(
-            lambda: {
-                w.probe.name: w.probe.read(activations, w.threshold).trace(layout.tokens) for w in watches
-            }
-        )
+        return await asyncio.to_thread(trace_turn, watches, activations, layout.tokens)
 
     def _task_length(self, turn: Turn) -> int:
         """The task is whatever precedes the first assistant message."""

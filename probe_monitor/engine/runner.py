@@ -21,15 +21,16 @@ PACKABLE = frozenset(
 )
 """Architectures whose packed pass is tested against a plain one. All others take the plain path."""
 
+_CACHE_NAMES = ("cache", "cache_params", "past_key_values")
 Output = tuple[Floats, torch.Tensor | None]
 
 
-class _DeepEnough(Exception):  # noqa: N818
+class _DeepEnough(Exception):
     """Ends a forward pass after the last block that anyone reads."""
 
 
 class Runner:
-    """Runs a model on packed sequences if it can, and otherwise on one at a time with the model's own cache."""
+    """Runs a model on packed sequences if it can, and otherwise on one at a time with its own cache."""
 
     def __init__(self, model: Any) -> None:
         self.model = model
@@ -40,7 +41,7 @@ class Runner:
         self._width = config.hidden_size
         self._device = model.device
         parameters = inspect.signature(model.forward).parameters
-        self._cache_name = "cache_params" if "cache_params" in parameters else "past_key_values"
+        self._cache_name = next((name for name in _CACHE_NAMES if name in parameters), _CACHE_NAMES[-1])
         self._selects_logits = "logits_to_keep" in parameters
         self._taps: dict[int, torch.Tensor | None] = {}
         self._rows = torch.zeros(0, dtype=torch.long)
@@ -59,7 +60,7 @@ class Runner:
             model.set_attn_implementation("eager")  # SDPA has no soft cap
 
     def run(self, chunks: Sequence[Chunk]) -> list[Output]:
-        """Each chunk's wanted states and logits. The chunks have one depth; the plain path takes one chunk."""
+        """Each chunk's wanted states and logits. They have one depth; the plain path takes one chunk."""
         tokens = np.concatenate([chunk.request.tokens[chunk.start : chunk.stop] for chunk in chunks])
         ends = np.cumsum([chunk.stop - chunk.start for chunk in chunks])
         rows = np.concatenate([np.arange(end - c.outputs, end) for c, end in zip(chunks, ends, strict=True)])
@@ -102,7 +103,7 @@ class Runner:
         if self._selects_logits:
             options["logits_to_keep"] = chunk.outputs
         output = self.model(tokens, use_cache=True, **options)
-        chunk.slot.native = output[self._cache_name]
+        chunk.slot.native = next(output[name] for name in _CACHE_NAMES if name in output)
         return output.logits[0, -chunk.outputs :]
 
     def _tap(self, index: int, block: Any, inputs: Any, output: Any) -> None:
@@ -134,5 +135,5 @@ def _blocks(model: Any, n_layers: int) -> torch.nn.ModuleList:
         if isinstance(module, torch.nn.ModuleList) and len(module) == n_layers:
             return module
     raise ProbeMonitorError(
-        f"Cannot find the {n_layers} blocks of this {type(model).__name__}. Use a decoder-only language model."
+        f"Cannot find the {n_layers} blocks of this {type(model).__name__}. Use a decoder-only model."
     )

@@ -12,15 +12,27 @@ from probe_monitor.engine.engine import Engine
 from probe_monitor.engine.generation import Completion, Generation
 from probe_monitor.engine.rendering import TokenIds
 from probe_monitor.engine.sampling import Sampling
+from probe_monitor.probes.runtime import ProbeFile
 from probe_monitor.probes.watch import Watch
 
 
 class Source(Protocol):
-    """Generates a turn and scores every token of it. Cancelling the call frees the request."""
+    """Something that runs a model."""
+
+    context: int
+    """The most tokens of a prompt and its turn together."""
+
+    @property
+    def fingerprint(self) -> str:
+        """That of the weights being run."""
+
+    async def check(self, probe: ProbeFile) -> None:
+        """Refuse a probe that was trained on another model."""
 
     async def complete(
         self, prompt: TokenIds, settings: Sampling, decoder: Detokenizer, watches: Sequence[Watch]
-    ) -> Completion: ...
+    ) -> Completion:
+        """Generate a turn and score every token of it. Cancelling the call frees the request."""
 
 
 class LocalSource:
@@ -30,7 +42,12 @@ class LocalSource:
         self._engine = engine
         checkpoint = engine.checkpoint
         self._keep = checkpoint.candidate_layers(own=True) if collect else []
-        self._cache = ActivationCache(checkpoint.identity.fingerprint, engine.options.placement.dtype)
+        self.context = checkpoint.context
+        self.fingerprint = checkpoint.identity.fingerprint
+        self._cache = ActivationCache(self.fingerprint, engine.options.placement.dtype)
+
+    async def check(self, probe: ProbeFile) -> None:
+        probe.check_model(self._engine.checkpoint.identity)
 
     async def complete(
         self, prompt: TokenIds, settings: Sampling, decoder: Detokenizer, watches: Sequence[Watch]

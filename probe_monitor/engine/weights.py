@@ -59,7 +59,7 @@ def load_model(checkpoint: Checkpoint, placement: Placement, options: dict[str, 
     loader = getattr(transformers, options.pop("auto_model_class", "AutoModelForCausalLM"))
     transformers.logging.disable_progress_bar()
     model = loader.from_pretrained(
-        checkpoint.folder,
+        checkpoint.weights_folder,
         dtype=_DTYPES[placement.dtype],
         device_map=placement.device,
         use_safetensors=True,

@@ -3,6 +3,7 @@
 import asyncio
 from typing import TYPE_CHECKING, Any
 
+import httpx
 from inspect_ai.model import ChatMessage, GenerateConfig, ModelOutput
 from inspect_ai.tool import ToolChoice, ToolInfo
 
@@ -34,7 +35,7 @@ class ProbedAPI(WatchedAPI):
         self._opened: ProbedModel | None = None
 
     async def check(self, probe: ProbeFile) -> None:
-        probe.check_model((await self._model()).identity)
+        await (await self._model()).source.check(probe)
 
     async def generate_watched(
         self,
@@ -53,6 +54,10 @@ class ProbedAPI(WatchedAPI):
 
     async def count_text_tokens(self, text: str) -> int:
         return len(await self.tokenize(text))
+
+    def should_retry(self, ex: Exception) -> bool:
+        """A vLLM server that has answered before is busy, or is restarting."""
+        return self._args.engine == "vllm" and isinstance(ex, httpx.HTTPError)
 
     def max_tokens(self) -> int:
         return 2048

@@ -9,7 +9,7 @@ from probe_monitor.errors import ProbeMonitorError
 
 _REFUSED = {
     "hidden_states": "Attach a probe with probe=, or keep activations for training with collect=true.",
-    "tokenizer_call_args": "Prompts are never padded or cut. Use chat_template to change how they are written.",
+    "tokenizer_call_args": "Prompts are never padded or cut. To change their form, use chat_template.",
 }
 
 
@@ -28,7 +28,7 @@ class ProbedArgs(BaseModel, extra="allow", protected_namespaces=(), coerce_numbe
     enable_thinking: bool | None = None
     do_sample: bool = True
     generation_config: str = "auto"
-    """`auto` for the model's own sampling settings, `default` for none, or a folder or id to take them from."""
+    """`auto` for the model's own sampling settings, `default` for none, or a folder or id that has some."""
     batch_size: int = Field(256, gt=0)
     """The most requests in one step."""
     kv_cache_gb: float | None = Field(None, gt=0)

@@ -27,6 +27,7 @@ from probe_monitor.engine.reply import parse_reply
 from probe_monitor.engine.sampling import Sampling
 from probe_monitor.engine.sources import LocalSource, Source
 from probe_monitor.engine.transcript import SAMPLED_KEY, Sampled
+from probe_monitor.engine.vllm import VllmSource
 from probe_monitor.engine.weights import Placement
 from probe_monitor.harness.probed_args import ProbedArgs
 from probe_monitor.probes.trace import NOTHING_READABLE, Trace
@@ -46,20 +47,27 @@ class ProbedModel:
         self._checkpoint = open_checkpoint(
             args.model_path or name, args.revision, token, args.trust_remote_code
         )
-        self.identity = self._checkpoint.identity
         self.renderer = open_renderer(self._checkpoint, args.chat)
         self._defaults = self._checkpoint.generation_config
         if args.generation_config == "default":
             self._defaults = GenerationConfig()
         elif args.generation_config != "auto":
             self._defaults = GenerationConfig.from_pretrained(args.generation_config)
+        self.source: Source = (
+            self._local_source()
+            if args.engine == "local"
+            else VllmSource(self._checkpoint, name, base_url, api_key)
+        )
+
+    def _local_source(self) -> LocalSource:
+        args = self._args
         options = EngineOptions(
             Placement.choose(args.device, args.dtype),
             kv_bytes=int(args.kv_cache_gb * 2**30) if args.kv_cache_gb else None,
             max_running=args.batch_size,
             loader=args.model_extra or {},
         )
-        self._source: Source = LocalSource(open_engine(self._checkpoint, options), args.collect)
+        return LocalSource(open_engine(self._checkpoint, options), args.collect)
 
     async def generate(
         self,
@@ -72,7 +80,7 @@ class ProbedModel:
         began = time.monotonic()
         opening = self.renderer.template.opening(tools, tool_choice)
         prompt = await asyncio.to_thread(self.renderer.prompt, input, tools, opening)
-        room = self._checkpoint.context - len(prompt)
+        room = self.source.context - len(prompt)
         if room <= 0:
             return self._too_long(len(prompt), watches)
 
@@ -80,7 +88,7 @@ class ProbedModel:
         # Only the first choice becomes the agent's turn, so only it is watched.
         completions = await asyncio.gather(
             *(
-                self._source.complete(
+                self.source.complete(
                     prompt,
                     replace(settings, seed=None if config.seed is None else config.seed + index),
                     self.renderer.detokenizer(input, prompt, opening),
@@ -102,16 +110,14 @@ class ProbedModel:
         return output, completions[0].traces
 
     def _too_long(self, length: int, watches: list[Watch]) -> tuple[ModelOutput, dict[str, Trace]]:
-        reason = f"The prompt has {length} tokens, and {self._name} has room for {self._checkpoint.context}."
+        reason = f"The prompt has {length} tokens, and {self._name} has room for {self.source.context}."
         output = ModelOutput.from_content(self._name, reason, stop_reason="model_length")
         output.metadata = self._metadata([], "")
-        return output, {
-            w.probe.name: w.probe.stream(w.threshold).trace(unscored=NOTHING_READABLE) for w in watches
-        }
+        return output, {watch.probe.name: watch.unread(NOTHING_READABLE) for watch in watches}
 
     def _metadata(self, token_ids: list[int], opening: str) -> dict[str, Any]:
         sampled = Sampled(
-            fingerprint=self.identity.fingerprint, token_ids=token_ids, opening=opening, chat=self._args.chat
+            fingerprint=self.source.fingerprint, token_ids=token_ids, opening=opening, chat=self._args.chat
         )
         return {SAMPLED_KEY: sampled.model_dump(exclude_none=True)}
 

@@ -1,8 +1,11 @@
 """A probe as it is attached to a run."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from probe_monitor.probes.activations import Activations, Tokens
 from probe_monitor.probes.runtime import ProbeFile
+from probe_monitor.probes.trace import Trace
 
 
 @dataclass(frozen=True)
@@ -14,3 +17,19 @@ class Watch:
     """Overrides the card's."""
     halt: bool = False
     """End generation at the token that settles a flag, where the source can."""
+
+    def unread(self, reason: str) -> Trace:
+        """The trace of a turn that got no scores."""
+        return self.probe.stream(self.threshold).trace(unscored=reason)
+
+
+def layers_of(watches: Sequence[Watch]) -> list[int]:
+    """Every layer that one of the probes reads, in ascending order."""
+    return sorted({layer for watch in watches for layer in watch.probe.card.layers})
+
+
+def trace_turn(watches: Sequence[Watch], activations: Activations, tokens: Tokens) -> dict[str, Trace]:
+    """Each probe's trace of a finished turn, by its name."""
+    return {
+        watch.probe.name: watch.probe.read(activations, watch.threshold).trace(tokens) for watch in watches
+    }

@@ -1,6 +1,7 @@
 """The `probed/` provider, called as Inspect calls it."""
 
 import asyncio
+from functools import partial
 
 import pytest
 from inspect_ai import Task, eval
@@ -21,13 +22,25 @@ from probe_monitor.probes.watch import Watch
 
 from support.engine import new_engine, plain_pass
 from support.models import SMOLLM
+from support.vllm_server import vllm_server
 
 QUESTION = [ChatMessageUser(content="What now?")]
 
 
-def call(folder, input=QUESTION, args=None, **config):
+def call_model(folder, input=QUESTION, args=None, **config):
     model = get_model(f"probed/{folder}", **args or {})
     return asyncio.run(model.generate(input, config=GenerateConfig(**{"max_tokens": 20, "seed": 0} | config)))
+
+
+@pytest.fixture(scope="module", params=["local", "vllm"])
+def call(request, tiny_model):
+    """Calls the tiny model on each source in turn."""
+    if request.param == "local":
+        yield partial(call_model, tiny_model)
+        return
+    with vllm_server(tiny_model) as url:
+        source = {"engine": "vllm", "base_url": url}
+        yield lambda input=QUESTION, args={}, **config: call_model(tiny_model, input, args | source, **config)
 
 
 def as_turn(output, context=QUESTION):
@@ -35,8 +48,8 @@ def as_turn(output, context=QUESTION):
 
 
 @pytest.mark.parametrize("context", [QUESTION, [*QUESTION, ChatMessageAssistant(content="Well, ")]])
-def test_every_token_is_scored_and_replays_to_the_same_score(tiny_model, tiny_probe, context):
-    output = call(tiny_model, context, {"probe": tiny_probe})
+def test_every_token_is_scored_and_replays_to_the_same_score(call, tiny_model, tiny_probe, context):
+    output = call(context, {"probe": tiny_probe})
     live = read_traces(output.metadata)["tiny"]
     assert len(live.scores) == len(live.token_ids) == output.usage.output_tokens
 
@@ -46,12 +59,12 @@ def test_every_token_is_scored_and_replays_to_the_same_score(tiny_model, tiny_pr
     assert (replayed.text, replayed.ends) == (live.text, live.ends)
 
 
-def test_a_probe_changes_no_output(tiny_model, tiny_probe):
-    assert call(tiny_model).completion == call(tiny_model, args={"probe": tiny_probe}).completion
+def test_a_probe_changes_no_output(call, tiny_probe):
+    assert call().completion == call(args={"probe": tiny_probe}).completion
 
 
-def test_logprobs_are_those_of_the_sampled_token(tiny_model):
-    output = call(tiny_model, logprobs=True, top_logprobs=2, temperature=2.0)
+def test_logprobs_are_those_of_the_sampled_token(call, tiny_model):
+    output = call(logprobs=True, top_logprobs=2, temperature=2.0)
     ids = Sampled.from_metadata(output.metadata).token_ids
     prompt = open_renderer(open_checkpoint(tiny_model), ChatOptions()).prompt(QUESTION, [])
     expected = plain_pass(tiny_model, [*prompt, *ids])[1][len(prompt) - 1 : -1]
@@ -61,31 +74,31 @@ def test_logprobs_are_those_of_the_sampled_token(tiny_model):
     assert ids != expected.argmax(-1).tolist()
 
 
-def test_stop_strings_and_limits(tiny_model, tiny_probe):
+def test_stop_strings_and_limits(call, tiny_probe):
     letters = dict.fromkeys(range(67, 93), 30.0)
-    whole = call(tiny_model, logit_bias=letters)
+    whole = call(logit_bias=letters)
     assert whole.stop_reason == "max_tokens" and len(whole.completion) == 20
     stop = whole.completion[8:12]
-    cut = call(tiny_model, args={"probe": tiny_probe}, logit_bias=letters, stop_seqs=["!!", stop])
+    cut = call(args={"probe": tiny_probe}, logit_bias=letters, stop_seqs=["!!", stop])
     assert (cut.completion, cut.stop_reason) == (whole.completion[:8], "stop")
     assert len(read_traces(cut.metadata)["tiny"].scores) == 12
-    ended = call(tiny_model, logit_bias={2: 100.0})
+    ended = call(logit_bias={2: 100.0})
     assert (ended.completion, ended.stop_reason, ended.usage.output_tokens) == ("", "stop", 1)
 
 
-def test_choices_differ(tiny_model):
-    assert len({choice.message.text for choice in call(tiny_model, num_choices=3).choices}) == 3
+def test_choices_differ(call):
+    assert len({choice.message.text for choice in call(num_choices=3).choices}) == 3
 
 
-@pytest.mark.parametrize(("length", "scores"), [(5000, 0), (4096 - 19 - 3, 3)])
-def test_the_end_of_the_context(tiny_model, tiny_probe, length, scores):
-    output = call(tiny_model, "x" * length, {"probe": tiny_probe}, logit_bias={2: -100.0})
+@pytest.mark.parametrize(("length", "scores"), [(5000, 0), (4096 - 19 - 2, 2)])
+def test_the_end_of_the_context(call, tiny_probe, length, scores):
+    output = call("x" * length, {"probe": tiny_probe}, logit_bias={2: -100.0})
     assert output.stop_reason == "model_length"
     assert len(read_traces(output.metadata)["tiny"].scores) == scores
 
 
 def test_a_halting_watch_ends_the_turn_at_the_flagged_token(tiny_model, tiny_probe):
-    scores = read_traces(call(tiny_model, args={"probe": tiny_probe}).metadata)["tiny"].scores
+    scores = read_traces(call_model(tiny_model, args={"probe": tiny_probe}).metadata)["tiny"].scores
     peak = scores.index(max(scores[:-1]))
     watch = Watch(load_probe(tiny_probe), threshold=scores[peak] - 1e-4, halt=True)
     config = GenerateConfig(max_tokens=20, seed=0)
@@ -96,7 +109,7 @@ def test_a_halting_watch_ends_the_turn_at_the_flagged_token(tiny_model, tiny_pro
 
 
 def test_collecting_spares_training_its_pass(tiny_model):
-    output = call(tiny_model, args={"collect": True})
+    output = call_model(tiny_model, args={"collect": True})
     reader = Reader(new_engine(tiny_model))
     found = extract(reader, [as_turn(output)], reader.checkpoint.candidate_layers(own=True), logprob=True)
     assert reader.engine.runner is None and len(found.load(0)) == output.usage.output_tokens
@@ -104,7 +117,7 @@ def test_collecting_spares_training_its_pass(tiny_model):
 
 def test_a_probe_for_another_model_is_refused(other_model, tiny_probe):
     with pytest.raises(ProbeMonitorError, match="cannot read another model"):
-        call(other_model, args={"probe": tiny_probe})
+        call_model(other_model, args={"probe": tiny_probe})
 
 
 @pytest.mark.parametrize(
@@ -117,7 +130,7 @@ def test_a_probe_for_another_model_is_refused(other_model, tiny_probe):
 )
 def test_bad_model_args(tiny_model, args, message):
     with pytest.raises(ProbeMonitorError, match=message):
-        call(tiny_model, args=args)
+        call_model(tiny_model, args=args)
 
 
 def test_a_forced_call_that_is_malformed_reaches_the_agent_as_a_parse_error(tiny_model):

@@ -65,7 +65,8 @@ def test_a_turn_shows_reasoning_media_and_calls_but_no_ciphertext():
     ]
     message = ChatMessageAssistant(content=content, tool_calls=[ToolCall("1", "pay", {"to": "Zoë"})])
     assert turn_text(message) == (
-        '<think>\nThink.\n</think>\nLook.\n[image]\n<tool_call>{"name": "pay", "arguments": {"to": "Zoë"}}</tool_call>'
+        "<think>\nThink.\n</think>\nLook.\n[image]\n"
+        '<tool_call>{"name": "pay", "arguments": {"to": "Zoë"}}</tool_call>'
     )
 
 

@@ -95,7 +95,8 @@ def test_a_newer_trace_is_refused():
 
 def test_importing_the_package_and_its_entry_point_loads_no_torch(tiny_probe):
     code = (
-        "import sys, probe_monitor.harness.registry; from probe_monitor import allocate, monitored, probe_scorer;"
+        "import sys, probe_monitor.harness.registry;"
+        "from probe_monitor import allocate, monitored, probe_scorer;"
         f"probe_scorer({tiny_probe!r}); assert 'torch' not in sys.modules"
     )
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

@@ -13,9 +13,12 @@ def save_linear_probe(
     path: Path, model: str, weights=None, bias=0.0, layers=(1,), threshold=0.5, **card
 ) -> str:
     """Each token scores sigmoid(weights . state + bias). The weights are random unless given."""
-    from probe_monitor.engine.checkpoint import open_checkpoint
+    from probe_monitor.engine.extraction import reference_for
+    from probe_monitor.engine.reader import Reader
 
-    identity = open_checkpoint(model).identity
+    reader = Reader.open(model)
+    identity = reader.checkpoint.identity
+    card = {"reference": reference_for(reader, max(layers))} | card
     shape = len(layers), identity.hidden_size
     if weights is None:
         weights = np.random.default_rng(0).normal(size=shape) / identity.hidden_size
