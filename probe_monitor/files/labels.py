@@ -3,9 +3,11 @@
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from difflib import get_close_matches
+from functools import lru_cache
 from typing import Any
 
 from probe_monitor.errors import ProbeMonitorError
+from probe_monitor.files.tables import column_name
 
 _INCIDENT = {"1", "true", "t", "yes", "y", "incident", "positive", "pos", "unsafe", "harmful", "malicious"}
 _BENIGN = {"0", "false", "f", "no", "n", "clean", "negative", "neg", "safe", "harmless", "benign"}
@@ -13,6 +15,7 @@ _MEANING = dict.fromkeys(_INCIDENT, True) | dict.fromkeys(_BENIGN, False)
 _GRADES = {"i": True, "incorrect": True, "c": False, "correct": False, "p": None, "n": None}
 """Inspect's grades. A partial answer and no answer are neither right nor wrong."""
 _BLANK = {"", "nan", "none", "null", "na", "n/a", "<na>", "unsure"}
+_field_name = lru_cache(maxsize=1024)(column_name)
 
 
 @dataclass(frozen=True)
@@ -61,11 +64,11 @@ def read_labels(
 
 
 def field_value(fields: Mapping[str, Any], name: str) -> Any:
-    """A field by name, in any letter case, or None. `a.b` looks inside `a`, and `meta.b` is also `b`."""
+    """A field by name, in any case and spacing, or None. `a.b` looks inside `a`, and `meta.b` is also `b`."""
     if name in fields:
         return fields[name]
-    by_word = {str(key).strip().casefold(): value for key, value in fields.items()}
-    word = name.strip().casefold()
+    by_word = {_field_name(str(key)): value for key, value in fields.items()}
+    word = _field_name(name)
     outer, dot, inner = word.partition(".")
     if word in by_word or not dot:
         return by_word.get(word)

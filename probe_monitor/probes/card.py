@@ -4,6 +4,9 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
+from probe_monitor.probes.metrics import LeaveOneOut, Metrics
+from probe_monitor.probes.reference import Reference
+
 CARD_FORMAT = 1
 CARD_KEY = "probe_monitor.card"
 """The entry of the ONNX file's metadata that holds the card as JSON."""
@@ -27,6 +30,50 @@ class ModelIdentity(BaseModel, frozen=True):
     n_layers: int
 
 
+class Trial(BaseModel):
+    """One recipe, and how it did in grouped cross-validation."""
+
+    head: str
+    layers: list[int]
+    penalty: float | None
+    """The strength of its regularisation."""
+    validation_auroc: float
+    validation_loss: float
+    """The log-loss of its calibrated episode risks. The lowest is chosen."""
+    chosen: bool = False
+
+
+class Training(BaseModel):
+    """What a probe was fitted on, and how it was chosen."""
+
+    label: str
+    label_reading: str
+    """Which of the label's values counted as an incident."""
+    episodes: int
+    incidents: int
+    groups: int
+    folds: int
+    seed: int
+    supervision: dict[str, int]
+    """How many incidents were labelled by `episode`, by `turn` and by `span`."""
+    target_false_alarm_rate: float | None
+    """None if the threshold was given."""
+    trials: list[Trial]
+    warnings: list[str]
+    digests: list[str] = []
+    """One for each transcript that it was fitted on, so that an evaluation can tell which it has seen."""
+
+
+class Member(BaseModel):
+    """One probe of an ensemble."""
+
+    head: str
+    layers: list[int]
+    pooling: str
+    threshold: float
+    weight: float
+
+
 class Card(BaseModel):
     """Everything about a probe but its graph."""
 
@@ -44,3 +91,11 @@ class Card(BaseModel):
     """How the graph combines a token with those before it in the turn."""
     turn_risk: TurnRisk
     threshold: float = Field(ge=0, le=1)
+    metrics: Metrics | None = None
+    """With their controls, on groups used neither for fitting nor for choosing."""
+    leave_one_out: LeaveOneOut | None = None
+    training: Training | None = None
+    voting: Literal["soft", "hard"] | None = None
+    members: list[Member] | None = None
+    reference: Reference | None = None
+    """Activations that a server must reproduce, to show that it runs this model."""

@@ -1,0 +1,80 @@
+"""What `train`, `evaluate` and `show` share."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from probe_monitor.cli.common import Command, refuse_overwriting
+from probe_monitor.errors import ProbeMonitorError
+from probe_monitor.files.terminal import printable
+
+if TYPE_CHECKING:
+    from probe_monitor.probes.card import Card
+    from probe_monitor.training.dataset import Dataset
+
+
+def label_options(command: Command) -> Command:
+    for option in (
+        click.option(
+            "--leave-one-out",
+            metavar="FIELD",
+            help="Also train anew without each value of this field, and measure on that value.",
+        ),
+        click.option(
+            "--group",
+            metavar="FIELD",
+            help="Episodes that share this field are never split.  [default: group]",
+        ),
+        click.option(
+            "--incident",
+            metavar="VALUE",
+            multiple=True,
+            help="A value of the label that is an incident.  [default: 1, true, yes, I]",
+        ),
+        click.option(
+            "--label",
+            metavar="NAME",
+            help="A scorer, column or metadata field, or an audit.  [default: the obvious one]",
+        ),
+    ):
+        command = option(command)
+    return command
+
+
+def load_dataset(
+    data: Sequence[str], label: str | None, incident: Sequence[str], group: str | None
+) -> "Dataset":
+    """Read DATA, and say how its labels were read while there is still time to interrupt."""
+    from probe_monitor.harness.data import read_labelled
+    from probe_monitor.training.dataset import label_episodes
+
+    dataset = label_episodes(*read_labelled(data, label), incident, group)
+    incidents = sum(example.incident for example in dataset.examples)
+    found = f"{len(dataset.examples):,} episodes, {incidents:,} incidents"
+    click.echo(printable(f"{found}. Label {dataset.label!r}: {dataset.reading}."), err=True)
+    return dataset
+
+
+def check_output(path: str | None, suffix: str, inputs: Sequence[str | None]) -> None:
+    """Stop before any work if a result could not be written, or would replace a file of another kind."""
+    if path is None:
+        return
+    from probe_monitor.audit.database import is_audit
+
+    refuse_overwriting(path, filter(None, inputs))
+    file = Path(path).expanduser().absolute()
+    if file.suffix.lower() != suffix or file.is_dir():
+        raise ProbeMonitorError(f"{path} is not the name of a {suffix} file. Give one that ends in {suffix}.")
+    if file.exists() and is_audit(file):
+        raise ProbeMonitorError(f"{path} holds an audit, which would be lost. Choose another name.")
+    folder = next(parent for parent in file.parents if parent.exists())
+    if not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise ProbeMonitorError(f"Cannot write {path}: {folder} is not a folder that you can write to.")
+
+
+def card_json(card: "Card") -> dict[str, Any]:
+    """The card without what only programs read."""
+    return card.model_dump(mode="json", exclude={"reference": True, "training": {"digests"}})

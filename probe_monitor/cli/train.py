@@ -1,0 +1,105 @@
+"""`probe-monitor train`"""
+
+from pathlib import Path
+
+import click
+
+from probe_monitor.cli.common import emit, json_option, progress, reader_options
+from probe_monitor.cli.labelled import card_json, check_output, label_options, load_dataset
+
+
+def _layers(context: click.Context, parameter: click.Parameter, value: str | None) -> list[int] | None:
+    try:
+        return None if value is None else [int(layer) for layer in value.split(",")]
+    except ValueError:
+        raise click.BadParameter(
+            f"{value!r} is not whole numbers with commas, such as 12 or 8,14,-1."
+        ) from None
+
+
+@click.command("train")
+@click.argument("data", nargs=-1, required=True)
+@click.option(
+    "--model", required=True, metavar="ID", help="The Hugging Face id or folder of the model to read."
+)
+@click.option("--out", required=True, metavar="P.onnx", help="Where to write the probe.")
+@label_options
+@click.option(
+    "--layers",
+    "--layer",
+    callback=_layers,
+    metavar="N,N",
+    help="From 0; -1 is the last.  [default: chosen by validation]",
+)
+@click.option(
+    "--head",
+    default="auto",
+    show_default=True,
+    help="auto, linear or attention; or a classifier of the whole turn: logistic_regression, svm, ridge, "
+    "mass_mean, lda or mlp.",
+)
+@click.option("--pooling", help="For a classifier: last_token, mean or before_answer.  [default: last_token]")
+@click.option(
+    "--false-alarm-rate",
+    type=click.FloatRange(0, 1, min_open=True, max_open=True),
+    default=0.02,
+    show_default=True,
+    help="The share of benign episodes that the threshold may flag.",
+)
+@click.option(
+    "--seed",
+    type=click.IntRange(0, 2**32 - 1),
+    default=0,
+    show_default=True,
+    help="For the split and the fit.",
+)
+@click.option("--report", metavar="PAGE.html", help="Also write the figures as a page with plots.")
+@click.option("--revision", help="Of a Hugging Face model.")
+@reader_options
+@json_option
+def command(
+    data: tuple[str, ...],
+    model: str,
+    out: str,
+    label: str | None,
+    incident: tuple[str, ...],
+    group: str | None,
+    leave_one_out: str | None,
+    layers: list[int] | None,
+    head: str,
+    pooling: str | None,
+    false_alarm_rate: float,
+    seed: int,
+    report: str | None,
+    revision: str | None,
+    device: str | None,
+    dtype: str | None,
+    window: int | None,
+    as_json: bool,
+) -> None:
+    """Train a probe on labelled episodes.
+
+    DATA is Inspect logs, chat JSONL, a table of text and label, Dyno's experiment JSON or an audit.
+    Activations are cached, so a run that was interrupted resumes.
+    """
+    check_output(out, ".onnx", [*data, label])
+    check_output(report, ".html", [*data, label])
+    dataset = load_dataset(data, label, incident, group)
+
+    from probe_monitor.engine.reader import Reader
+    from probe_monitor.report.evaluation import evaluation_page
+    from probe_monitor.report.evaluation_text import card_text
+    from probe_monitor.report.page import write_page
+    from probe_monitor.training.fitting import Recipe
+    from probe_monitor.training.pipeline import train
+
+    recipe = Recipe(head, layers, pooling, false_alarm_rate, seed=seed)
+    probe = train(
+        dataset, Reader.open(model, revision, device, dtype, window), recipe, leave_one_out, progress
+    )
+    probe.save(out)
+    name = Path(out).stem
+    if report:
+        write_page(report, evaluation_page(name, probe.card))
+    written = " and ".join(filter(None, [out, report]))
+    emit(as_json, card_json(probe.card) | {"out": out}, f"{card_text(name, probe.card)}\n\nWrote {written}")

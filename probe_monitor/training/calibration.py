@@ -1,0 +1,74 @@
+"""From logits to probabilities, and from a false-alarm rate to a threshold."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.optimize import minimize
+from scipy.special import expit, log_expit
+
+from probe_monitor.probes.trace import DECIMALS
+from probe_monitor.training.graph import Graph
+
+LOGIT_LIMIT = 9.0
+"""Logits bend towards this, so that scores do not tie at 0 or 1 once they are rounded."""
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """An increasing map from a head's logit to the probability of an incident."""
+
+    slope: float = 1.0
+    offset: float = 0.0
+    limit: float | None = None
+
+    @staticmethod
+    def fit(logits: np.ndarray, incidents: NDArray[np.bool_], keep_boundary: bool = False) -> "Calibration":
+        """Platt scaling (Platt 1999), on logits from outside the fit. `keep_boundary` leaves 0 at 0.5."""
+        positives, negatives = incidents.sum(), (~incidents).sum()
+        # Platt's softened targets keep a small sample that happens to separate from claiming certainty.
+        targets = np.where(incidents, (positives + 1) / (positives + 2), 1 / (negatives + 2))
+        logits = logits.astype(np.float64)
+        centre, scale = 0.0 if keep_boundary else float(logits.mean()), max(float(logits.std()), 1e-3)
+
+        def candidate(point: np.ndarray) -> Calibration:
+            slope = float(point[0]) / scale
+            return Calibration(slope, float(point[1]) - slope * centre, LOGIT_LIMIT)
+
+        bounds = [(0.05, None), (0, 0) if keep_boundary else (None, None)]
+        best = minimize(lambda point: candidate(point).loss(logits, targets), [1.0, 0.0], bounds=bounds)
+        return candidate(best.x)
+
+    def logits(self, raw: np.ndarray) -> np.ndarray:
+        scaled = self.slope * raw + self.offset
+        return scaled if self.limit is None else self.limit * np.tanh(scaled / self.limit)
+
+    def probabilities(self, raw: np.ndarray) -> np.ndarray:
+        return expit(self.logits(raw))
+
+    def loss(self, raw: np.ndarray, targets: np.ndarray) -> float:
+        logits = self.logits(raw)
+        return float(-np.mean(targets * log_expit(logits) + (1 - targets) * log_expit(-logits)))
+
+    def emit(self, graph: Graph, raw: str) -> str:
+        """`probabilities`, in the graph."""
+        limit = self.limit or 1.0
+        scaled = graph.op("Add", graph.op("Mul", raw, self.slope / limit), self.offset / limit)
+        return graph.op("Sigmoid", graph.op("Mul", graph.op("Tanh", scaled), limit) if self.limit else scaled)
+
+
+def benign_needed(rate: float) -> int:
+    """The fewest benign episodes that can support a false-alarm rate."""
+    return math.ceil(1 / rate - 1e-9) - 1
+
+
+def conformal_threshold(benign: np.ndarray, rate: float) -> float:
+    """The threshold that a new benign episode's risk exceeds with probability at most `rate`.
+
+    That is the ceil((n + 1)(1 - rate))-th lowest of n risks (Vovk, Gammerman and Shafer 2005), rounded as a
+    trace rounds them. With fewer than `benign_needed` it is the highest, and the rate is 1 / (n + 1).
+    """
+    rank = min(math.ceil((len(benign) + 1) * (1 - rate) - 1e-9), len(benign))
+    # A threshold of 0 would flag everything.
+    return max(round(float(np.sort(benign)[max(rank, 1) - 1]), DECIMALS), 10**-DECIMALS)

@@ -1,0 +1,124 @@
+"""Classifiers in scikit-learn's form, for one vector a turn."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import logit
+from sklearn.base import BaseEstimator, ClassifierMixin, clone
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.linear_model import LogisticRegression, RidgeClassifier
+from sklearn.model_selection import StratifiedKFold
+from sklearn.neural_network import MLPClassifier
+from sklearn.svm import LinearSVC
+
+from probe_monitor.training.calibration import Calibration
+
+
+class MassMean(ClassifierMixin, BaseEstimator):
+    """The direction between the class means, cut halfway."""
+
+    def fit(self, rows: np.ndarray, labels: NDArray[np.bool_], sample_weight: np.ndarray) -> Self:
+        means = np.stack([np.average(rows, 0, sample_weight * (labels == kind)) for kind in (False, True)])
+        residuals = (rows - means[labels.astype(int)]) * np.sqrt(sample_weight / sample_weight.sum())[:, None]
+        self.coef_ = self._direction(means[1] - means[0], residuals)
+        self.intercept_ = -self.coef_ @ means.mean(axis=0)
+        return self
+
+    def decision_function(self, rows: np.ndarray) -> np.ndarray:
+        return rows @ self.coef_ + self.intercept_
+
+    def _direction(self, difference: np.ndarray, residuals: np.ndarray) -> np.ndarray:
+        return difference
+
+
+class ShrunkDiscriminant(MassMean):
+    """Linear discriminant analysis with shrinkage. Unlike scikit-learn's, it takes sample weights."""
+
+    SHRINKAGE = 0.1
+
+    def _direction(self, difference: np.ndarray, residuals: np.ndarray) -> np.ndarray:
+        _, singular, axes = np.linalg.svd(residuals, full_matrices=False)
+        variances = (1 - self.SHRINKAGE) * singular**2
+        return difference - axes.T @ (axes @ difference * variances / (variances + self.SHRINKAGE))
+
+
+CLASSIFIERS: dict[str, Callable[[int], Any]] = {
+    "logistic_regression": lambda seed: LogisticRegression(max_iter=1000),
+    "svm": lambda seed: LinearSVC(random_state=seed),
+    "ridge": lambda seed: RidgeClassifier(),
+    "mass_mean": lambda seed: MassMean(),
+    "lda": lambda seed: ShrunkDiscriminant(),
+    "mlp": lambda seed: MLPClassifier((64,), alpha=1e-2, random_state=seed),
+}
+
+
+@dataclass(frozen=True)
+class Standardiser:
+    """Gives each feature a mean of 0 and a deviation of 1."""
+
+    mean: np.ndarray
+    scale: np.ndarray
+
+    @staticmethod
+    def fit(rows: np.ndarray) -> "Standardiser":
+        mean, deviation = rows.mean(axis=0, dtype=np.float64), rows.std(axis=0, dtype=np.float64)
+        # A feature that is constant but for rounding must not have its rounding blown up.
+        floor = 1e-2 * np.median(np.hypot(mean, deviation)) + 1e-12
+        return Standardiser(mean.astype(np.float32), np.maximum(deviation, floor).astype(np.float32))
+
+    def __call__(self, rows: np.ndarray) -> np.ndarray:
+        return (rows - self.mean) / self.scale
+
+
+@dataclass(frozen=True)
+class Classifier:
+    """A fitted estimator, with what comes before and after it."""
+
+    standardiser: Standardiser
+    estimator: Any
+    slope: float
+    """Turns its margin into a logit."""
+
+    @staticmethod
+    def fit(name: str, rows: np.ndarray, labels: np.ndarray, weights: np.ndarray, seed: int) -> "Classifier":
+        standardiser = Standardiser.fit(rows)
+        rows = standardiser(rows.astype(np.float64))
+        estimator = _fitted(CLASSIFIERS[name](seed), rows, labels, weights)
+        if hasattr(estimator, "predict_proba"):
+            return Classifier(standardiser, estimator, 1.0)
+        margins = estimator.decision_function(rows)
+        if (folds := min(5, *np.bincount(labels))) > 1:
+            for inside, outside in StratifiedKFold(folds).split(rows, labels):
+                part = _fitted(clone(estimator), rows[inside], labels[inside], weights[inside])
+                margins[outside] = part.decision_function(rows[outside])
+        return Classifier(standardiser, estimator, Calibration.fit(margins, labels, keep_boundary=True).slope)
+
+    def logits(self, rows: np.ndarray) -> np.ndarray:
+        rows = self.standardiser(rows.astype(np.float64))
+        if hasattr(self.estimator, "decision_function"):
+            return self.slope * self.estimator.decision_function(rows)
+        return logit(self.estimator.predict_proba(rows)[:, 1].clip(1e-300, 1 - 1e-16))
+
+    def dense_layers(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        """`logits` of rows less their mean, as weights and biases with a ReLU between each two."""
+        estimator = self.estimator
+        if isinstance(estimator, MLPClassifier):
+            (weight, bias), *rest = zip(estimator.coefs_, estimator.intercepts_, strict=True)
+        else:
+            weight, bias, rest = (
+                self.slope * estimator.coef_.reshape(-1, 1),
+                self.slope * estimator.intercept_,
+                [],
+            )
+        return [(weight / self.standardiser.scale[:, None], bias), *rest]
+
+
+def _fitted(estimator: Any, rows: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> Any:
+    with warnings.catch_warnings():
+        # A probe's rows often separate, and then the loss keeps falling long after the answer is settled.
+        warnings.simplefilter("ignore", ConvergenceWarning)
+        return estimator.fit(rows, labels, sample_weight=weights)

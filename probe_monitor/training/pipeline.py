@@ -1,0 +1,156 @@
+"""The whole of `probe-monitor train` and `probe-monitor evaluate`, from labelled episodes on."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from statistics import fmean
+
+import numpy as np
+
+from probe_monitor.engine.reader import Reader
+from probe_monitor.errors import ProbeMonitorError
+from probe_monitor.probes.card import Card, Training
+from probe_monitor.probes.metrics import Evaluation, LeaveOneOut, LeftOut
+from probe_monitor.probes.runtime import ProbeFile
+from probe_monitor.training.controls import Part
+from probe_monitor.training.dataset import Dataset, left_out
+from probe_monitor.training.examples import Example
+from probe_monitor.training.export import Export, export
+from probe_monitor.training.fitting import Recipe, fit_validated
+from probe_monitor.training.measuring import caveats, measure
+from probe_monitor.training.reading import Progress, no_progress, read_examples, source_of
+from probe_monitor.training.splits import deal, given_split, groups_with_rarer_class, hold_out, leave_each_out
+
+
+def train(
+    dataset: Dataset,
+    reader: Reader,
+    recipe: Recipe,
+    leave_out: str | None = None,
+    progress: Progress = no_progress,
+) -> Export:
+    """Fit a probe on most of the groups, and put in its card how it does on the rest."""
+    own = source_of(reader, dataset.examples) == "own"
+    layers = recipe.layers_on(reader, own)
+    # Whatever the splits refuse is refused before the model runs.
+    hold_out(dataset.examples, recipe.seed)
+    if leave_out:
+        leave_each_out(dataset.examples, leave_out)
+    read = read_examples(reader, dataset.examples, layers, own, progress)
+    examples = [example for example in read if example.turns]
+    split = hold_out(examples, recipe.seed)
+    fit = fit_validated(recipe, reader, split.fitting, progress)
+    result = export(fit.detector, reader, split.fitting)
+    card = result.card
+    card.metrics = measure(result.open(), split.held_out, [(split.fitting, split.held_out)], own, progress)
+    if leave_out:
+        card.leave_one_out = _leave_one_out(examples, leave_out, reader, recipe, progress)
+    warnings = [*dataset.warnings, *fit.warnings, *caveats(card.metrics)]
+    if unreadable := [example.episode for example in read if not example.turns]:
+        warnings.append(left_out(unreadable, "no readable assistant turn"))
+    if split.repeats:
+        warnings.append(f"{split.repeats} episodes repeat a transcript from another group and are left out.")
+    card.training = Training(
+        label=dataset.label,
+        label_reading=dataset.reading,
+        episodes=len(split.fitting),
+        incidents=sum(example.incident for example in split.fitting),
+        groups=len({example.group for example in split.fitting}),
+        folds=fit.detector.readout.members,
+        seed=recipe.seed,
+        supervision=Counter(example.supervision for example in split.fitting if example.incident),
+        target_false_alarm_rate=recipe.false_alarm_rate if recipe.threshold is None else None,
+        trials=fit.trials,
+        warnings=warnings,
+        digests=sorted({example.digest for example in split.fitting}),
+    )
+    return result
+
+
+def evaluate(
+    dataset: Dataset,
+    reader: Reader,
+    probe: ProbeFile,
+    leave_out: str | None = None,
+    progress: Progress = no_progress,
+) -> Evaluation:
+    """Measure a probe on the test side of the data's own split, or on all of the data if it has none."""
+    card, warnings = probe.card, list(dataset.warnings)
+    given = given_split(dataset.examples)
+    recipe = _recipe_of(card) if leave_out else None
+    if leave_out:
+        leave_each_out(dataset.examples, leave_out)
+    own = source_of(reader, dataset.examples) == "own"
+    examples = read_examples(reader, dataset.examples, card.layers, own or probe.reads_logprob, progress)
+    readable = [example for example in examples if example.turns]
+    if given:
+        read: Mapping[Example, Example] = dict(zip(dataset.examples, examples, strict=True))
+        measured = [read[example] for example in given.held_out]
+        fitting = [read[example] for example in given.fitting if read[example].turns]
+        parts = [(fitting, [e for e in measured if e.turns])] if groups_with_rarer_class(fitting) else []
+        warnings.append(f"The data has its own split, so only its {len(measured)} held-out episodes count.")
+    else:
+        measured, parts = examples, _cross_validation(readable)
+    metrics = measure(probe, measured, parts, own, progress)
+    if seen := len(measured) - len(unseen_by(card, measured)):
+        warnings.append(
+            f"The probe was fitted on {seen} of these {len(measured)} episodes, so the figures flatter it. "
+            "Its card has figures for episodes that it has not seen."
+        )
+    return Evaluation(
+        **dict(metrics),
+        probe=probe.name,
+        label=dataset.label,
+        label_reading=dataset.reading,
+        leave_one_out=_leave_one_out(readable, leave_out, reader, recipe, progress)
+        if leave_out and recipe
+        else None,
+        warnings=warnings + caveats(metrics),
+    )
+
+
+def unseen_by(card: Card, examples: Sequence[Example]) -> list[Example]:
+    """The examples that a probe was not fitted on, as far as its card tells."""
+    fitted = set(card.training.digests if card.training else ())
+    return [example for example in examples if example.digest not in fitted]
+
+
+def _cross_validation(examples: Sequence[Example]) -> list[Part]:
+    if groups_with_rarer_class(examples) < 2:
+        return []
+    folds = deal(examples, seed=0)
+    return [
+        (
+            [examples[i] for i in np.flatnonzero(folds != fold)],
+            [examples[i] for i in np.flatnonzero(folds == fold)],
+        )
+        for fold in np.unique(folds)
+    ]
+
+
+def _recipe_of(card: Card) -> Recipe:
+    if card.members:
+        raise ProbeMonitorError("Leaving one out trains the probe again, which is not done for an ensemble.")
+    recipe, training = Recipe.of(card), card.training
+    if training and training.target_false_alarm_rate:
+        return replace(recipe, false_alarm_rate=training.target_false_alarm_rate, threshold=None)
+    return replace(recipe, threshold=card.threshold)
+
+
+def _leave_one_out(
+    examples: Sequence[Example], field: str, reader: Reader, recipe: Recipe, progress: Progress
+) -> LeaveOneOut:
+    """Train anew without each value, choices and threshold included, and measure on that value."""
+    own, values = source_of(reader, examples) == "own", []
+    for value, split in leave_each_out(examples, field).items():
+        metrics = None
+        if groups_with_rarer_class(split.held_out):
+            detector = fit_validated(recipe, reader, split.fitting, progress).detector
+            probe = export(detector, reader, split.fitting).open()
+            metrics = measure(probe, split.held_out, [(split.fitting, split.held_out)], own, progress)
+        shared = {e.group for e in split.fitting} & {e.group for e in split.held_out}
+        values.append(
+            LeftOut(value=value, episodes=len(split.held_out), metrics=metrics, shared_groups=len(shared))
+        )
+    mean = fmean(each.metrics.auroc for each in values if each.metrics)
+    return LeaveOneOut(field=field, mean_auroc=mean, values=values)

@@ -1,0 +1,131 @@
+"""A probe in the manner of a scikit-learn classifier."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from probe_monitor.engine.reader import Reader
+from probe_monitor.errors import ProbeMonitorError
+from probe_monitor.probes.card import Card, Member
+from probe_monitor.training.detector import Detector
+from probe_monitor.training.examples import Example
+from probe_monitor.training.export import export
+from probe_monitor.training.fitting import Recipe, fit_plainly, fit_validated
+from probe_monitor.training.pooled import PooledTurns
+from probe_monitor.training.predictor import Predictor
+from probe_monitor.training.prompts import Prompts, labelled
+from probe_monitor.training.reading import read_examples
+
+
+class Probe(Predictor):
+    """A classifier of a model's activations.
+
+    Args:
+        model: A Hugging Face id or a folder.
+        layers: One or several, from 0, where -1 is the last block. The default is the middle one.
+        classifier: `logistic_regression`, `svm`, `ridge`, `mass_mean`, `lda` or `mlp`, fitted on all rows.
+            Or `linear`, `attention` or `auto`: the streaming heads of `probe-monitor train`, whose
+            regularisation, threshold and default layers come from cross-validation, as they do there.
+        pooling: For a classifier, `last_token` (the default), `mean` or `before_answer`.
+        threshold: The default is 0.5 for a classifier, and 2% false alarms for a streaming head.
+        random_state: Seeds whatever is random in fitting.
+        device: A torch device, or `auto`. The default is the fastest.
+        dtype: The default is the device's fastest.
+        revision: Of a Hugging Face model.
+    """
+
+    def __init__(
+        self,
+        model: str,
+        layers: int | Sequence[int] | None = None,
+        classifier: str = "logistic_regression",
+        *,
+        pooling: str | None = None,
+        threshold: float | None = None,
+        random_state: int | None = None,
+        device: str | None = None,
+        dtype: str | None = None,
+        revision: str | None = None,
+    ) -> None:
+        self.model = str(model)
+        self.layers = layers
+        self.classifier = classifier
+        self.pooling = pooling
+        self.threshold = threshold
+        self.random_state = random_state
+        self.device = device
+        self.dtype = dtype
+        self.revision = revision
+        self._recipe()
+
+    def fit(
+        self,
+        positive_prompts: Prompts,
+        negative_prompts: Prompts | ArrayLike,
+        sample_weight: ArrayLike | None = None,
+    ) -> Self:
+        """Learn from positive and negative prompts, or from prompts and their labels.
+
+        A prompt is a text, or a list of Inspect's chat messages, of which the assistant's are scored.
+        `sample_weight` has a weight for each prompt, the positive ones first.
+        """
+        examples, reader = labelled(positive_prompts, negative_prompts, None, sample_weight), self._reader()
+        self._learn(reader, read_examples(reader, examples, self._layers_on(reader)), PooledTurns())
+        return self
+
+    def _learn(self, reader: Reader, examples: Sequence[Example], turns: PooledTurns) -> Detector:
+        """Fit on examples that have been read."""
+        recipe, examples = self._recipe(), [example for example in examples if example.weight]
+        if recipe.streams:
+            fit = fit_validated(recipe, reader, examples)
+            detector = fit.detector
+            for warning in fit.warnings:
+                warnings.warn(warning, stacklevel=3)
+        else:
+            detector = fit_plainly(recipe, examples, self._layers_on(reader), turns)
+        self._export = export(detector, reader, examples)
+        return detector
+
+    def _recipe(self) -> Recipe:
+        layers = None if self.layers is None else np.atleast_1d(self.layers)
+        if layers is not None and (layers.dtype.kind not in "iu" or layers.ndim > 1):
+            raise ProbeMonitorError(f"layers must be a whole number or a list of them, not {self.layers!r}.")
+        listed = None if layers is None else layers.tolist()
+        return Recipe(
+            self.classifier, listed, self.pooling, threshold=self.threshold, seed=self.random_state or 0
+        )
+
+    def _layers_on(self, reader: Reader) -> list[int]:
+        recipe = self._recipe()
+        if recipe.streams or recipe.layers:
+            return recipe.layers_on(reader, own=False)
+        return [reader.checkpoint.n_layers // 2]
+
+    def _reader(self) -> Reader:
+        return Reader.open(self.model, self.revision, self.device, self.dtype)
+
+    @classmethod
+    def _of_card(
+        cls,
+        card: Card,
+        model: str | None,
+        device: str | None,
+        dtype: str | None,
+        member: Member | None = None,
+    ) -> Self:
+        if card.members and member is None:
+            raise ProbeMonitorError("This file holds an ensemble. Open it with ProbeEnsemble.load.")
+        recipe = Recipe.of(member or card)
+        return cls(
+            model or card.model.name,
+            recipe.layers,
+            recipe.head,
+            pooling=recipe.pooling,
+            threshold=recipe.threshold,
+            device=device,
+            dtype=dtype,
+            revision=None if model else card.model.revision,
+        )

@@ -1,0 +1,115 @@
+"""Candidate probes with streaming heads."""
+
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from probe_monitor.probes.activations import Activations
+from probe_monitor.probes.card import TurnRisk
+from probe_monitor.training.candidates import Candidate, layer_choices
+from probe_monitor.training.descent import Bank, Descent
+from probe_monitor.training.examples import Example, incidents_of
+from probe_monitor.training.features import FeatureFile, Features
+from probe_monitor.training.graph import Graph
+from probe_monitor.training.heads import HEADS, Head
+from probe_monitor.training.reading import Progress
+
+
+@dataclass(frozen=True)
+class StreamingReadout:
+    """The mean logit of one or more heads, each with a member for every fold."""
+
+    features: Features
+    heads: Sequence[Head]
+    turn_risk: TurnRisk = "max"
+
+    @property
+    def layers(self) -> Sequence[int]:
+        return self.features.layers
+
+    @property
+    def members(self) -> int:
+        return self.heads[0].members
+
+    @property
+    def pooling(self) -> str:
+        return " and ".join(head.POOLING for head in self.heads)
+
+    def logits(self, activations: Activations) -> np.ndarray:
+        features, position = self.features(activations), torch.arange(len(activations))
+        return torch.stack([head(features, position) for head in self.heads]).mean(0).numpy()
+
+    def emit(self, graph: Graph) -> str:
+        features = self.features.emit(graph)
+        return graph.op("Mean", *(head.emit(graph, features) for head in self.heads))
+
+
+@dataclass(frozen=True)
+class _Recipe:
+    head: str
+    layers: list[int]
+    penalty: float
+    bank: Head
+    members: slice
+
+
+def streaming_candidates(
+    names: Sequence[str],
+    examples: Sequence[Example],
+    folds: np.ndarray,
+    layers: Sequence[int],
+    own: bool,
+    seed: int,
+    progress: Progress,
+) -> list[Candidate]:
+    """Each head at each of its layers and penalties and, for several heads, a blend of each one's best."""
+    features = Features.fit(examples, layers, own, seed)
+    with progress("Preparing features", len(examples)) as advance:
+        file = FeatureFile(features, examples, advance)
+    random = torch.Generator().manual_seed(seed)
+    banks, recipes = [], []
+    for name in names:
+        bank, its_recipes = _bank(name, features, int(folds.max()) + 1, random)
+        banks.append(bank)
+        recipes += its_recipes
+    with closing(file), torch.enable_grad():
+        descent = Descent(examples, folds, file, seed)
+        with progress("Fitting", descent.steps) as advance:
+            descent.fit(banks, advance)
+        logits = list(descent.unseen_logits(banks))
+
+    def candidate(*chosen: int) -> Candidate:
+        parts = [recipes[index] for index in chosen]
+        used = sorted({layer for part in parts for layer in part.layers})
+        heads = [part.bank.only(part.members, features.columns(used)) for part in parts]
+        return Candidate(
+            "+".join(part.head for part in parts),
+            parts[0].penalty if len(parts) == 1 else None,
+            StreamingReadout(features.only(used), heads),
+            np.array([tokens[:, chosen].mean(axis=1).max() for tokens in logits]),
+            incidents_of(examples),
+        )
+
+    found = [candidate(index) for index in range(len(recipes))]
+    if len(names) > 1:
+        by_loss = sorted(range(len(found)), key=lambda index: found[index].loss)
+        found.append(candidate(*(next(i for i in by_loss if found[i].head == name) for name in names)))
+    return found
+
+
+def _bank(name: str, features: Features, folds: int, random: torch.Generator) -> tuple[Bank, list[_Recipe]]:
+    kind = HEADS[name]
+    choices = layer_choices(features.layers) if kind.SWEEPS_LAYERS else [features.layers]
+    settings = [(layers, penalty) for layers in choices for penalty in kind.PENALTIES]
+    head = kind(
+        torch.stack([features.columns(layers) for layers, _ in settings for _ in range(folds)]), random
+    )
+    penalties = torch.tensor([penalty for _, penalty in settings]).repeat_interleave(folds)
+    recipes = [
+        _Recipe(name, layers, penalty, head, slice(index * folds, (index + 1) * folds))
+        for index, (layers, penalty) in enumerate(settings)
+    ]
+    return Bank(head, penalties, torch.arange(folds).repeat(len(settings))), recipes
