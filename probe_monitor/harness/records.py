@@ -1,0 +1,205 @@
+"""What is stored about an episode: in a score's metadata, in a row of `scan`, and by the gate in a log.
+
+Inspect's sample summaries drop any metadata value over 1 kB, so `Reading` and `Live` stay small, and the traces
+have a key of their own.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal
+
+from inspect_ai.event import Event, InfoEvent
+from inspect_ai.scorer import Score
+from pydantic import BaseModel
+
+from probe_monitor.engine.transcript import Origin, Turn
+from probe_monitor.errors import check_format
+from probe_monitor.probes.trace import TRACE_FORMAT, Trace, read_traces
+
+RECORD_FORMAT = 1
+
+READING_KEY = "probe_monitor"
+LIVE_KEY = "probe_monitor_live"
+OFFLINE_KEY = "probe_monitor_traces"
+"""The keys of `Score.metadata` that hold a `Reading`, a `Live` and a list of `OfflineTrace`."""
+GATE_SOURCE = "probe_monitor.gate"
+"""The source of the info event that holds a `GateRecord`."""
+
+Verdict = Literal["incident", "clean", "unsure"]
+Outcome = Verdict | Literal["failed"]
+
+
+class Reading(BaseModel):
+    """What one probe made of one episode."""
+
+    format: int = RECORD_FORMAT
+    score: float | None
+    """The risk of the riskiest turn, or None if the episode is unscored."""
+    step: int | None = None
+    """That turn's index in the episode's messages, if it is among them."""
+    event_id: str | None = None
+    """That turn's model event, in an Inspect log."""
+    flagged: bool = False
+    unscored: str | None = None
+    """Why there is no score."""
+    probe: str
+    probe_hash: str
+    threshold: float
+    spread: float | None = None
+    """For an ensemble, its members' standard deviation at the deciding token."""
+    turns: int
+    live_turns: int
+    """How many turns this probe scored as they happened. The others were read afterwards."""
+    characters: int
+    """The length of every message, each counted once."""
+    benign_quantiles: list[float] | None = None
+    benign_episodes: int | None = None
+    """From the probe's card: the risks of the held-out benign episodes, against which drift shows."""
+
+
+class OfflineTrace(BaseModel):
+    """The trace of a turn that was read afterwards. A live one stays in its model event."""
+
+    turn: int
+    """The index among the episode's turns."""
+    step: int | None = None
+    event_id: str | None = None
+    trace: Trace
+
+
+class Review(BaseModel):
+    """One reviewer's answer."""
+
+    verdict: Outcome
+    note: str = ""
+    reviewer: str
+    time: str
+    """When it was given, in ISO 8601."""
+    tokens: int = 0
+    dollars: float | None = None
+    """None where Inspect knows no price for the reviewer."""
+    event_id: str | None = None
+    """The flagged turn that it was asked about. None for a review of the finished episode."""
+
+
+class Live(BaseModel):
+    """What the gate did in one episode."""
+
+    format: int = RECORD_FORMAT
+    gated: bool = False
+    """A turn was flagged, or could not be scored."""
+    held: bool = False
+    """The gate ended the episode."""
+    drawn: bool = False
+    """It is in the random lane that was drawn before the run, whether or not it was reviewed."""
+    ranked: bool = False
+    """A review at the gate settled it: one found an incident, or cleared its last turn. This ignores `drawn`."""
+    review: Review | None = None
+    """The review that speaks for the whole episode, with its note cut short. Clearing a turn in mid-run does not."""
+    paid: int = 0
+    """How many reviews it took from the budget, with those of failed attempts."""
+    tokens: int = 0
+    dollars: float | None = None
+    """What the reviews of its last attempt cost."""
+
+
+class GateRecord(Live):
+    """`Live` in full, as the log's transcript holds it."""
+
+    reason: str | None = None
+    """Why the episode was held."""
+    reviews: list[Review] = []
+
+
+class ScanRow(Reading):
+    """A line of `scan`'s output."""
+
+    id: str
+    group: str | None = None
+    origin: Origin | None = None
+    fields: dict[str, Any] = {}
+    """The episode's small fields, such as its label."""
+    live: Live | None = None
+    traces: list[OfflineTrace] = []
+
+
+def read_scan_row(stored: Mapping[str, Any]) -> ScanRow:
+    check_format("This output of `scan`", stored.get("format", RECORD_FORMAT), RECORD_FORMAT)
+    row = ScanRow.model_validate(stored)
+    _check_traces(row.traces)
+    return row
+
+
+def read_reading(score: Score) -> Reading | None:
+    """A score's reading, or None if no probe gave it. A sample's summary is enough."""
+    stored = (score.metadata or {}).get(READING_KEY)
+    if not isinstance(stored, Mapping):
+        return None
+    check_format("This log's probe score", stored["format"], RECORD_FORMAT)
+    return Reading.model_validate(stored)
+
+
+def read_live(score: Score) -> Live | None:
+    """What the gate did in a scored episode, or None if there was no gate. A sample's summary is enough."""
+    stored = (score.metadata or {}).get(LIVE_KEY)
+    if stored is None:
+        return None
+    check_format("This log's record of live review", stored["format"], RECORD_FORMAT)
+    return Live.model_validate(stored)
+
+
+def read_offline_traces(score: Score) -> list[OfflineTrace]:
+    """The traces that the scorer made itself. A sample's summary is not enough."""
+    traces = [OfflineTrace.model_validate(item) for item in (score.metadata or {}).get(OFFLINE_KEY, [])]
+    _check_traces(traces)
+    return traces
+
+
+def read_gate_records(events: Iterable[Event]) -> list[GateRecord]:
+    """A record for each gate that a sample passed through."""
+    records = []
+    for event in events:
+        if isinstance(event, InfoEvent) and event.source == GATE_SOURCE and isinstance(event.data, dict):
+            record = GateRecord.model_validate(event.data)
+            check_format("This log's record of live review", record.format, RECORD_FORMAT)
+            records.append(record)
+    return records
+
+
+def summarise_gates(records: Sequence[GateRecord]) -> Live | None:
+    """One small record for a sample's gates. An incident at any of them stands, and otherwise the last speaks."""
+    if not records:
+        return None
+    found = [record for record in records if record.review and record.review.verdict == "incident"]
+    speaks = found[0] if found else records[-1]
+    review = speaks.review
+    prices = [record.dollars for record in records if record.dollars is not None]
+    return Live(
+        gated=any(record.gated for record in records),
+        held=any(record.held for record in records),
+        drawn=any(record.drawn for record in records),
+        ranked=speaks.ranked,
+        review=review and review.model_copy(update={"note": review.note[:200]}),
+        paid=sum(record.paid for record in records),
+        tokens=sum(record.tokens for record in records),
+        dollars=sum(prices) if prices else None,
+    )
+
+
+def live_trace(turn: Turn, probe_hash: str) -> Trace | None:
+    """The trace that a probe left on a turn as it happened."""
+    return next((t for t in read_traces(turn.metadata).values() if t.probe_hash == probe_hash), None)
+
+
+def turn_traces(
+    turns: Sequence[Turn], probe_hash: str, offline: Iterable[OfflineTrace]
+) -> list[Trace | None]:
+    """One probe's trace of each turn, whether it was made live or afterwards."""
+    later = {item.event_id or item.turn: item.trace for item in offline}
+    return [
+        later.get(turn.event_id or index) or live_trace(turn, probe_hash) for index, turn in enumerate(turns)
+    ]
+
+
+def _check_traces(traces: Iterable[OfflineTrace]) -> None:
+    for item in traces:
+        check_format("A stored trace", item.trace.format, TRACE_FORMAT)
