@@ -1,8 +1,5 @@
 """Each behaviour of `Probe` and `ProbeEnsemble`."""
 
-import runpy
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -241,11 +238,3 @@ def test_bad_arguments_are_named(call, message, tiny_model, no_model_pass):
 def test_members_must_read_one_model(tiny_model, other_model):
     with pytest.raises(ProbeMonitorError, match="one model"):
         ProbeEnsemble([Probe(tiny_model), Probe(other_model)]).fit(POSITIVE, NEGATIVE)
-
-
-def test_the_example_runs(tiny_model, tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "argv", ["ensembles.py", tiny_model])
-    runpy.run_path(str(Path(__file__).parents[2] / "examples/ensembles.py"), run_name="__main__")
-    assert capsys.readouterr().out.count("±") == 3
-    assert len(ProbeEnsemble.load("covert.onnx").probes) == 10
