@@ -28,6 +28,15 @@ class Outcome(IntEnum):
     """The reviewer could not tell, or the review failed."""
 
 
+OUTCOMES = {
+    "incident": Outcome.INCIDENT,
+    "clean": Outcome.CLEAN,
+    "unsure": Outcome.UNSURE,
+    "failed": Outcome.UNSURE,
+}
+"""What each verdict counts as."""
+
+
 @dataclass(frozen=True)
 class Estimate:
     """What an audit found and missed. The bounds assume that the verdicts are correct."""
@@ -41,6 +50,15 @@ class Estimate:
     """With `missed_low`, a 95% interval."""
 
 
+def error_after(top_ups: int) -> float:
+    """The error allowed to an audit whose budget was raised after verdicts were in.
+
+    People top up when they dislike the bound, and stop when they like it. The shares of all top-ups sum to
+    that of the first round, so the upper bound holds at 95% in whichever round they stop.
+    """
+    return ERROR / (top_ups * (top_ups + 1)) if top_ups else ERROR
+
+
 def exact_bounds(
     pool: int, drawn: int, incidents: int, unsure: int = 0, error: float = ERROR
 ) -> tuple[int, int]:
@@ -51,9 +69,7 @@ def exact_bounds(
     """
 
     def at_most(seen: int, total: int) -> float:
-        counts = np.arange(max(0, drawn - (pool - total)), min(seen, total) + 1)
-        ways = _log_choose(total, counts) + _log_choose(pool - total, drawn - counts)
-        return float(np.exp(ways - _log_choose(pool, drawn)).sum())
+        return float(_hypergeometric(pool, total, drawn, seen)[1].sum())
 
     totals = range(pool + 1)
     low = bisect_left(totals, True, key=lambda total: 1 - at_most(incidents - 1, total) >= error / 2)
@@ -122,6 +138,22 @@ def estimate(
         expected += ((rate or 0) if rate_outside is None else rate_outside) * _undecided(outside)
         missed = float(min(max(expected, low), high))
     return Estimate(found + outside[Outcome.INCIDENT], missed, low, high)
+
+
+def random_band(episodes: int, incidents: int, drawn: int) -> tuple[int, int]:
+    """The fewest and the most incidents that 95% of uniform samples of a size find."""
+    counts, chances = _hypergeometric(episodes, incidents, drawn, drawn)
+    low, high = counts[np.searchsorted(np.cumsum(chances), [ERROR / 2, 1 - ERROR / 2])]
+    return int(low), int(high)
+
+
+def _hypergeometric(
+    pool: int, total: int, drawn: int, most: int
+) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
+    """The counts of incidents, up to `most`, that a sample can hold, and the chance of each."""
+    counts = np.arange(max(0, drawn - (pool - total)), min(most, total) + 1)
+    ways = _log_choose(total, counts) + _log_choose(pool - total, drawn - counts)
+    return counts, np.exp(ways - _log_choose(pool, drawn))
 
 
 def _counts(outcomes: NDArray[np.int8]) -> list[int]:

@@ -1,0 +1,160 @@
+"""What an audit shows so far. The page, the terminal text and the JSON are all made from this."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+
+from probe_monitor.audit.budget import Unit
+from probe_monitor.audit.database import transaction
+from probe_monitor.audit.drift import Drift, find_drift
+from probe_monitor.audit.estimate import OUTCOMES, Outcome, error_after, estimate
+from probe_monitor.audit.store import Audit, Item, Settings, read_items, read_settings
+
+_EXPECTED_INCIDENT_RATE = 0.5
+"""Drift is never explained away by more incidents than this share, unless the verdicts prove them."""
+
+
+@dataclass(frozen=True)
+class Group:
+    """The episodes of one task and model."""
+
+    task: str | None
+    model: str | None
+    episodes: int
+    unscored: int
+    flagged: int | None
+    reviewed: int
+    found: int
+
+
+@dataclass(frozen=True)
+class LaneCount:
+    queued: int
+    reviewed: int
+    found: int
+
+
+@dataclass(frozen=True)
+class Findings:
+    found: int
+    missed: float | None
+    missed_low: int
+    missed_high: int
+    random_expected: float | None
+    """What random sampling would have found for the same cost, given `found + missed` incidents in all."""
+    random_expected_low: float
+    random_expected_high: float
+    """The same at each end of the interval."""
+    times_random: float | None
+    episodes: int
+    queued: int
+    reviewed: int
+    """Items with any verdict, counting the unsure and the failed."""
+    clean: int
+    unsure: int
+    failed: int
+    pending: int
+    reviewed_live: int
+    unit: Unit
+    budget: float
+    spent: float
+    """The planned cost of the reviews that are done, but for those done live."""
+    cost_per_incident: float | None
+    """In `unit`, counting the reviews done live."""
+    model_tokens: int
+    model_dollars: float | None
+    monitored_live: int
+    scored_afterwards: int
+    scored: int
+    unscored: int
+    seed: int
+    strategy: str
+    top_ups: int
+    pool: int
+    """How many episodes the random lane was drawn from."""
+    lanes: dict[str, LaneCount]
+    groups: list[Group]
+    drift: Drift | None
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """An audit at one moment."""
+
+    findings: Findings
+    settings: Settings
+    items: list[Item]
+    total_cost: float
+    """What it would cost to review every episode."""
+
+
+def take_snapshot(audit: Audit) -> Snapshot:
+    with transaction(audit.path) as db:
+        settings, items = read_settings(db), read_items(db)
+        rows = db.execute("SELECT score, cost, paid_live, in_pool, draw FROM episodes ORDER BY number")
+        scores, costs, paid_live, pool, draws = np.array([tuple(row) for row in rows], float).T
+        monitored = Counter(dict(db.execute(_MONITORED).fetchall()))
+        groups = [Group(**row) for row in db.execute(_GROUPS)]
+        lanes = {lane: LaneCount(*counts) for lane, *counts in db.execute(_LANES)}
+
+    outcomes = np.zeros(len(scores), np.int8)
+    for item in items:
+        outcomes[item.episode] = OUTCOMES.get(item.verdict or "", Outcome.PENDING)
+    drawn = np.argsort(draws)[: np.count_nonzero(~np.isnan(draws))]
+    result = estimate(outcomes, pool > 0, drawn, error_after(settings.top_ups))
+
+    done, total_cost = outcomes != Outcome.PENDING, math.fsum(costs)
+    paid = math.fsum(costs[done])
+    share = paid / total_cost if total_cost else float(done.mean())
+    random_expected = None if result.missed is None else share * (result.found + result.missed)
+    fewest, most = ((result.found + bound) / len(scores) for bound in (result.missed_low, result.missed_high))
+    verdicts = Counter(item.verdict for item in items)
+    entries = [given for item in items for given in item.history]
+    dollars = [given.dollars for given in entries if given.dollars is not None]
+    unscored = int(np.isnan(scores).sum())
+    probe = settings.probes[0] if len(settings.probes) == 1 else None
+    findings = Findings(
+        **vars(result),
+        random_expected=random_expected,
+        random_expected_low=share * (result.found + result.missed_low),
+        random_expected_high=share * (result.found + result.missed_high),
+        times_random=result.found / random_expected if random_expected else None,
+        episodes=len(scores),
+        queued=len(items),
+        reviewed=len(items) - verdicts[None],
+        clean=verdicts["clean"],
+        unsure=verdicts["unsure"],
+        failed=verdicts["failed"],
+        pending=verdicts[None],
+        reviewed_live=int(paid_live.sum()),
+        unit=settings.unit,
+        budget=settings.budget,
+        spent=math.fsum(costs[done & (paid_live == 0)]),
+        cost_per_incident=paid / result.found if result.found else None,
+        model_tokens=sum(given.tokens or 0 for given in entries),
+        model_dollars=math.fsum(dollars) if dollars else None,
+        monitored_live=monitored["live"],
+        scored_afterwards=monitored["afterwards"],
+        scored=len(scores) - unscored,
+        unscored=unscored,
+        seed=settings.seed,
+        strategy=settings.strategy,
+        top_ups=len(settings.rounds) - 1,
+        pool=int(pool.sum()),
+        lanes={lane: lanes[lane] for lane in ("ranked", "random") if lane in lanes},
+        groups=groups,
+        drift=find_drift(scores, probe, max(fewest, min(most, _EXPECTED_INCIDENT_RATE))),
+    )
+    return Snapshot(findings, settings, items, total_cost)
+
+
+_COUNTS = "count(verdict) AS reviewed, count(*) FILTER (WHERE verdict = 'incident') AS found"
+_MONITORED = "SELECT monitored, count(score) FROM episodes GROUP BY monitored"
+_LANES = f"SELECT lane, count(*), {_COUNTS} FROM queue LEFT JOIN standing USING (episode) GROUP BY lane"
+_GROUPS = (
+    "SELECT task, model, count(*) AS episodes, count(*) - count(score) AS unscored, sum(flagged) AS flagged, "
+    f"{_COUNTS} FROM episodes LEFT JOIN (SELECT episode, verdict FROM standing LIMIT -1) ON number = episode "
+    "GROUP BY task, model ORDER BY found DESC, episodes DESC, task, model"
+)

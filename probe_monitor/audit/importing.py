@@ -1,0 +1,186 @@
+"""Verdicts coming back from a spreadsheet or from JSONL: all of them, or none."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from probe_monitor.audit.cells import as_number, could_be_rewritten, guard, row_key, unguard
+from probe_monitor.audit.database import transaction
+from probe_monitor.audit.exporting import QUEUE_FORMAT
+from probe_monitor.audit.store import Audit, Item, read_items
+from probe_monitor.audit.verdicts import VERDICTS, add_verdict
+from probe_monitor.errors import ProbeMonitorError, check_format
+from probe_monitor.files.json_lines import read_json_lines
+from probe_monitor.files.tables import read_table
+
+PROBLEMS_SHOWN = 20
+_COLUMNS = {
+    "id": ["id"],
+    "verdict": ["verdict"],
+    "note": ["note", "notes", "comment"],
+    "reviewer": ["reviewer", "author"],
+    "key": ["key"],
+}
+
+
+@dataclass(frozen=True)
+class Row:
+    line: int
+    id: str
+    verdict: str
+    note: str
+    reviewer: str
+    key: str = ""
+
+
+@dataclass(frozen=True)
+class Imported:
+    added: int
+    unchanged: int
+    """Rows that say what the audit already holds."""
+    blank: int
+    open: int
+    """Items of the queue that still need a verdict."""
+
+
+class _RowError(Exception):
+    """What is wrong with one row."""
+
+
+def import_verdicts(audit: Audit, path: Path, reviewer: str, overwrite: bool = False) -> Imported:
+    """Add a file's verdicts to an audit.
+
+    Args:
+        audit: The audit.
+        path: A table or JSONL, with `id` and `verdict`.
+        reviewer: The author of the rows that name none.
+        overwrite: Let a row replace a different verdict that the audit holds.
+    """
+    rows = _rows(path)
+    filled = [row for row in rows if row.verdict.strip()]
+    problems, added = [], 0
+    with transaction(audit.path, write=True) as db:
+        queue = _Queue(read_items(db), {row.id.strip() for row in rows})
+        earlier: dict[int, tuple[int, str]] = {}
+        for row in filled:
+            try:
+                item, verdict = queue.find(row), _verdict(row)
+                line, first = earlier.setdefault(item.episode, (row.line, verdict))
+                if first != verdict:
+                    raise _RowError(
+                        f"{item.id!r} is {verdict} here, which conflicts with {first} on line {line}."
+                    )
+                if line == row.line and _is_news(item, verdict, row.note, overwrite):
+                    add_verdict(db, item.episode, verdict, _author(item, row, reviewer), "import", row.note)
+                    added += 1
+            except _RowError as problem:
+                problems.append(f"  line {row.line}: {problem}")
+        if problems:
+            more = [f"  and {len(problems) - PROBLEMS_SHOWN:,} more"] * (len(problems) > PROBLEMS_SHOWN)
+            heading = f"Nothing was imported from {path}. Fix these rows, and import it again:"
+            raise ProbeMonitorError("\n".join([heading, *problems[:PROBLEMS_SHOWN], *more]))
+        still_open = sum(item.is_open for item in read_items(db))
+    return Imported(added, len(filled) - added, len(rows) - len(filled), still_open)
+
+
+def refuse_losing_verdicts(audit: Audit, out: Path) -> None:
+    """Stop if an export would replace a sheet that holds verdicts which were never imported."""
+    try:
+        rows = _rows(out)
+    except (ProbeMonitorError, OSError):
+        return
+    queue = _Queue(audit.items(), {row.id.strip() for row in rows})
+    for row in rows:
+        if row.verdict.strip() and not queue.has_held(row):
+            raise ProbeMonitorError(
+                f"{out} holds verdicts that {audit.path} does not, as on line {row.line}. "
+                "Import it first, or choose another --out."
+            )
+
+
+def _verdict(row: Row) -> str:
+    if (verdict := row.verdict.strip().casefold()) not in VERDICTS:
+        raise _RowError(f"{row.verdict[:60]!r} is not a verdict. Write incident, clean or unsure.")
+    return verdict
+
+
+def _is_news(item: Item, verdict: str, note: str, overwrite: bool) -> bool:
+    held = item.standing
+    if held is None or held.verdict == "failed":
+        return True
+    if held.verdict == verdict:
+        return bool(note.strip()) and note.split() != held.note.split()
+    if held.verdict != "unsure" and not overwrite:
+        raise _RowError(
+            f"{item.id!r} is {verdict} here, which conflicts with {held.verdict} by {held.author} "
+            f"({held.time}). Change the row, or replace that verdict with --overwrite."
+        )
+    return True
+
+
+def _author(item: Item, row: Row, importer: str) -> str:
+    """A name that the export put in the row is not that of whoever then changed the row."""
+    named = row.reviewer.strip()
+    return importer if not named or (item.standing and named == item.standing.author) else named
+
+
+class _Queue:
+    """Finds the item that a row means, though a spreadsheet may have rewritten its id."""
+
+    def __init__(self, items: list[Item], ids_in_file: set[str]) -> None:
+        self._by_key = {row_key(item.id): item for item in items}
+        self._by_id = {guard(item.id).strip(): item for item in items} | {item.id: item for item in items}
+        self._absent_by_number: dict[float, list[Item]] = {}
+        for item in items:
+            if item.id not in ids_in_file and (number := as_number(item.id)) is not None:
+                self._absent_by_number.setdefault(number, []).append(item)
+
+    def has_held(self, row: Row) -> bool:
+        """Whether the row's verdict is in its item's history."""
+        try:
+            return _verdict(row) in [given.verdict for given in self.find(row).history]
+        except _RowError:
+            return False
+
+    def find(self, row: Row) -> Item:
+        cell = row.id.strip()
+        if keyed := self._by_key.get(row.key.strip().lower()):
+            spellings = (keyed.id.strip(), guard(keyed.id).strip())
+            if cell in spellings or could_be_rewritten(keyed.id, cell):
+                return keyed
+        exact = self._by_id.get(row.id) or self._by_id.get(cell)
+        if keyed and exact:
+            raise _RowError(f"the id is {cell!r}, but the key is that of {keyed.id!r}. Sort whole rows only.")
+        number = None if keyed else as_number(cell)
+        rewritten = [] if number is None else self._absent_by_number.get(number, [])
+        matches = list({item.episode: item for item in [*filter(None, [exact]), *rewritten]}.values())
+        if len(matches) == 1:
+            return matches[0]
+        if matches:
+            raise _RowError(
+                f"the id {cell!r} could be {matches[0].id!r} or {matches[1].id!r}. "
+                "Keep the export's `key` column."
+            )
+        hint = "" if row.key else " If a spreadsheet rewrote it, keep the export's `key` column."
+        raise _RowError(f"unknown id {cell!r}: it is not in this audit's queue.{hint}")
+
+
+def _rows(path: Path) -> list[Row]:
+    return list(_jsonl_rows(path) if path.suffix.lower() == ".jsonl" else _table_rows(path))
+
+
+def _table_rows(path: Path) -> Iterator[Row]:
+    table = read_table(path, ["id", "verdict"])
+    columns = [table.find(*names) for names in _COLUMNS.values()]
+    cells = [table.texts(column) if column else [""] * len(table.lines) for column in columns]
+    for line, id_, verdict, note, reviewer, key in zip(table.lines, *cells, strict=True):
+        yield Row(line, id_, verdict, unguard(note), unguard(reviewer), key)
+
+
+def _jsonl_rows(path: Path) -> Iterator[Row]:
+    for line, row in read_json_lines(path):
+        if "id" not in row or "verdict" not in row:
+            raise ProbeMonitorError(f"{path}, line {line}: a row needs an `id` and a `verdict`.")
+        check_format(f"{path}, line {line}", row.get("format", QUEUE_FORMAT), QUEUE_FORMAT)
+        texts = (row.get(name) for name in ("id", "verdict", "note", "reviewer"))
+        yield Row(line, *("" if text is None else str(text) for text in texts))

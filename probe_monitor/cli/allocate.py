@@ -1,0 +1,62 @@
+"""`probe-monitor allocate`"""
+
+from contextlib import nullcontext
+from dataclasses import asdict
+from pathlib import Path
+
+import click
+
+from probe_monitor.cli.common import emit, json_option, refuse_overwriting
+
+
+@click.command("allocate", short_help="Choose which episodes to review, within a budget.")
+@click.argument("scored", nargs=-1, required=True)
+@click.option("--budget", required=True, help="200, 5%, '2M tokens' or '$50'. For a top-up, the new total.")
+@click.option("--out", type=click.Path(dir_okay=False, path_type=Path), default="audit.db", show_default=True)
+@click.option("--seed", type=click.IntRange(0), help="Fixes the random lane.  [default: drawn, and recorded]")
+@click.option("--strategy", help="top-plus-random (the default), top, top-per-cost, disagreement or random.")
+@click.option("--probe", metavar="NAME", help="Whose scores to take, where a log holds several probes'.")
+@click.option("--price", type=click.FloatRange(0, min_open=True), help="Dollars for a million tokens.")
+@click.option(
+    "--bound", type=click.IntRange(0), help="Say what budget could limit the missed incidents to this."
+)
+@click.option("--dry-run", is_flag=True, help="Say what the budget would buy, and write nothing.")
+@json_option
+def command(
+    scored: tuple[str, ...],
+    budget: str,
+    out: Path,
+    seed: int | None,
+    strategy: str | None,
+    probe: str | None,
+    price: float | None,
+    bound: int | None,
+    dry_run: bool,
+    as_json: bool,
+) -> None:
+    """Choose which episodes to review, and write the queue.
+
+    SCORED is scored Inspect logs, the output of `scan`, or a table with the columns id, score and optionally
+    cost. With a cost column, a bare number or a percentage is in its unit. Run it again with a larger budget
+    to top an audit up.
+    """
+    from probe_monitor.audit.allocation import Request, prepare, save
+    from probe_monitor.audit.budget import Budget
+    from probe_monitor.audit.forecast import outlook
+    from probe_monitor.audit.store import spending_lock
+    from probe_monitor.harness.scored import read_scored
+    from probe_monitor.report.wording import allocation_text
+
+    request = Request(Budget.parse(budget), seed, strategy, price)
+    refuse_overwriting(out, scored)
+    population = read_scored(scored, probe)
+    with nullcontext() if dry_run else spending_lock(out):
+        allocation = prepare(population, request, out)
+        without_transcript = 0 if dry_run else save(allocation, out)
+    result, notes = outlook(allocation, bound), list(population.notes)
+    if without_transcript:
+        notes.append(
+            f"{without_transcript:,} of the new items have no transcript, so reviewers see only an id."
+        )
+    written = None if dry_run else str(out)
+    emit(as_json, asdict(result) | {"notes": notes, "out": written}, allocation_text(result, notes, written))

@@ -1,0 +1,51 @@
+"""`probe-monitor compare`"""
+
+from dataclasses import asdict
+from pathlib import Path
+
+import click
+
+from probe_monitor.cli.common import emit, json_option, refuse_overwriting
+
+
+@click.command("compare", short_help="Back-test the strategies against random, where labels are known.")
+@click.argument("scored", nargs=-1, required=True)
+@click.option(
+    "--label", default="label", show_default=True, help="The scorer, column or field with the truth."
+)
+@click.option(
+    "--incident", multiple=True, help="A value of the label that is an incident, if not 1, true or I."
+)
+@click.option("--probe", metavar="NAME", help="Whose scores to take, where a log holds several probes'.")
+@click.option("--out", type=click.Path(dir_okay=False, path_type=Path), help="Also write an HTML page.")
+@json_option
+def command(
+    scored: tuple[str, ...],
+    label: str,
+    incident: tuple[str, ...],
+    probe: str | None,
+    out: Path | None,
+    as_json: bool,
+) -> None:
+    """Show what each strategy would have found at every budget, beside random, length and an oracle.
+
+    SCORED is scored Inspect logs, the output of `scan`, or a table with the columns id, score and the label.
+    """
+    from probe_monitor.audit.backtest import backtest, labelled
+    from probe_monitor.audit.costs import natural_unit, review_costs
+    from probe_monitor.audit.database import refuse_replacing_audit
+    from probe_monitor.harness.scored import read_scored
+    from probe_monitor.report.comparison import comparison_page, comparison_text
+    from probe_monitor.report.page import write_page
+
+    if out:
+        refuse_overwriting(out, scored)
+        refuse_replacing_audit(out)
+    population, incidents = labelled(read_scored(scored, probe), label, incident)
+    unit, notes = natural_unit(population), list(population.notes)
+    scores, spread, lengths = map(population.column, ("score", "spread", "tokens"))
+    result = backtest(scores, incidents, review_costs(population, unit), spread, lengths)
+    if out:
+        write_page(out, comparison_page(result, unit, notes))
+    text = "\n".join([comparison_text(result, unit), "", *notes, *([f"Wrote {out}."] if out else [])])
+    emit(as_json, asdict(result) | {"unit": unit, "notes": notes, "out": out and str(out)}, text)

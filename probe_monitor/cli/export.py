@@ -1,0 +1,43 @@
+"""`probe-monitor export`"""
+
+from pathlib import Path
+
+import click
+
+from probe_monitor.cli.common import emit, json_option
+from probe_monitor.errors import ProbeMonitorError
+
+
+@click.command("export", short_help="Write the queue as CSV, JSONL or HTML, or its verdicts into logs.")
+@click.argument("path", metavar="AUDIT", type=click.Path(dir_okay=False, path_type=Path))
+@click.option("--out", required=True, type=click.Path(path_type=Path), help="A .csv, .jsonl or .html file.")
+@click.option("--logs", is_flag=True, help="Copy the Inspect logs, with the verdicts, into the folder --out.")
+@json_option
+def command(path: Path, out: Path, logs: bool, as_json: bool) -> None:
+    """Write the queue for reviewers who work elsewhere.
+
+    The CSV is safe to open in a spreadsheet, and comes back through `import`. The JSONL holds whole
+    transcripts, token scores and every verdict's history. The HTML is one static page with heat maps.
+    """
+    from probe_monitor.audit.exporting import write_csv, write_jsonl
+    from probe_monitor.audit.importing import refuse_losing_verdicts
+    from probe_monitor.audit.store import Audit
+    from probe_monitor.report.audit_page import write_queue_page
+
+    audit = Audit(path)
+    if logs:
+        from probe_monitor.harness.queue_logs import write_reviewed_logs
+
+        copies, verdicts = write_reviewed_logs(audit, out)
+        text = f"Wrote {verdicts:,} verdicts into copies of {len(copies):,} logs in {out}."
+        emit(as_json, {"out": str(out), "logs": copies, "verdicts": verdicts}, text)
+        return
+
+    writers = {".csv": write_csv, ".jsonl": write_jsonl, ".html": write_queue_page}
+    if out.suffix.lower() not in writers:
+        raise ProbeMonitorError(f"Cannot tell what to write to {out}. End its name in {', '.join(writers)}.")
+    audit.refuse_replacing(out)
+    refuse_losing_verdicts(audit, out)
+    writers[out.suffix.lower()](audit, out)
+    items = len(audit.items())
+    emit(as_json, {"out": str(out), "items": items}, f"Wrote {items:,} items to {out}.")

@@ -1,0 +1,165 @@
+"""An audit's plan and findings in plain words, for the page and the terminal alike."""
+
+import shlex
+
+from probe_monitor.audit.budget import amount_text
+from probe_monitor.audit.findings import Findings
+from probe_monitor.audit.forecast import Outlook
+
+ASSUMPTION = (
+    "The bounds assume that the verdicts are correct. Unsure and failed reviews count as incidents for the "
+    "upper bound, and as unconfirmed for the lower."
+)
+
+
+def count(amount: int, noun: str) -> str:
+    return f"{amount:,} {noun}{'' if amount == 1 else 's'}"
+
+
+def roughly(value: float) -> str:
+    """`3.9`, `41` or `1,200`."""
+    return f"{value:,.0f}" if value >= 10 else f"{value:.2g}"
+
+
+def allocation_text(o: Outlook, notes: list[str], written: str | None) -> str:
+    lines = [
+        f"Selected {o.selected:,} of {count(o.episodes, 'episode')}: {o.selected - o.random_lane:,} by rank "
+        f"and {o.random_lane:,} at random (seed {o.seed}).",
+        f"That costs {amount_text(o.cost, o.unit)}, of a budget of {amount_text(o.budget, o.unit)}.",
+    ]
+    if o.added < o.selected:
+        lines.append(f"The audit already held {o.selected - o.added:,} of them, and {o.added:,} are new.")
+    if o.reviewed_live:
+        lines.append(f"{o.reviewed_live:,} have a verdict from live review, and cost nothing more.")
+    if o.unscored:
+        lines.append(
+            f"{o.unscored:,} of the episodes are unscored. They rank last, and can be drawn at random."
+        )
+    if o.expected_found is None or o.random_expected is None:
+        lines.append("The scores are not probabilities, so they give no forecast of what will be found.")
+    else:
+        lines.append(
+            f"If the scores are calibrated, expect about {roughly(o.expected_found)} incidents, "
+            f"against {roughly(o.random_expected)} from random sampling."
+        )
+    lines.append(
+        f"The tightest bound that this buys is at most {count(o.tightest_bound, 'missed incident')}."
+    )
+    if o.budget_for_bound is None:
+        lines[-1] += " --bound N says what another needs."
+    else:
+        lines.append(
+            f"A bound of {o.wanted_bound:,} needs at least {amount_text(o.budget_for_bound, o.unit)}."
+        )
+    last = (
+        f"Wrote {written}. Next: probe-monitor review {shlex.quote(written)}"
+        if written
+        else "Nothing was written."
+    )
+    return "\n".join([*lines, *notes, last])
+
+
+def headline(f: Findings) -> str:
+    if not f.reviewed:
+        return f"{f.queued:,} of {count(f.episodes, 'episode')} are queued, and none is reviewed yet."
+    found = count(f.found, "incident") if f.found else "no incidents"
+    return f"{count(f.reviewed, 'review')} found {found} among {count(f.episodes, 'episode')}."
+
+
+def against_random(f: Findings) -> str:
+    if not f.found:
+        return ""
+    span = f"between {roughly(f.random_expected_low)} and {roughly(f.random_expected_high)}"
+    if f.random_expected is None or f.times_random is None:
+        return f"For the same cost, random sampling would expect to find {span}."
+    return (
+        f"For the same cost, random sampling would expect to find about {roughly(f.random_expected)}, "
+        f"so this is {f.times_random:.1f} times as many."
+    )
+
+
+def still_missed(f: Findings) -> str:
+    if not f.missed_high:
+        return (
+            "No incident is left unfound."
+            if f.reviewed == f.episodes
+            else "With 95% confidence, none is left."
+        )
+    if f.missed is None:
+        why = "has no verdict yet" if "random" in f.lanes else "is empty"
+        return f"The random lane {why}, so as many as {f.missed_high:,} incidents could have been missed."
+    span = f"between {f.missed_low:,} and {f.missed_high:,}"
+    if f.missed < 0.5:
+        return f"Nothing points to more, but with 95% confidence {span} could still be out there."
+    verb = "is" if f.missed < 1.5 else "are"
+    return f"About {max(1, round(f.missed)):,} more {verb} still out there: {span}, with 95% confidence."
+
+
+def monitoring(f: Findings) -> list[tuple[str, int]]:
+    """How many episodes were scored in each way."""
+    ways = [
+        ("Monitored as they ran", f.monitored_live),
+        ("Scored afterwards", f.scored_afterwards),
+        ("Given a score by a table", f.scored - f.monitored_live - f.scored_afterwards),
+    ]
+    return [*((way, episodes) for way, episodes in ways if episodes), ("Unscored", f.unscored)]
+
+
+def warnings(f: Findings) -> list[str]:
+    notes = []
+    if f.pending and f.reviewed:
+        notes.append(
+            f"The review is part done: {f.pending:,} of {count(f.queued, 'item')} still wait. "
+            "The interval allows for that, and narrows as they are reviewed."
+        )
+    if f.unsure or f.failed:
+        notes.append(
+            f"{count(f.unsure + f.failed, 'review')} gave no answer "
+            f"({f.unsure:,} unsure, {f.failed:,} failed). "
+            "Each counts as an incident for the upper bound, so settling them tightens it."
+        )
+    if f.unscored:
+        notes.append(
+            f"{f.unscored:,} of {count(f.episodes, 'episode')} had no score. "
+            "The interval covers them, but the ranking could not point to them."
+        )
+    if f.drift:
+        notes.append(
+            f"The scores have drifted from what the probe was calibrated on: "
+            f"{f.drift.share_above:.0%} are above {f.drift.score:.3g}, "
+            f"against {f.drift.calibrated_share_above:.0%} of benign episodes then. "
+            "The interval still holds, but the threshold and the forecasts may not. "
+            "Consider training on this audit's verdicts."
+        )
+    return notes
+
+
+def model_spend(f: Findings) -> str:
+    dollars = "" if f.model_dollars is None else f" ({amount_text(f.model_dollars, 'dollars')})"
+    return f"Model reviewers used {amount_text(f.model_tokens, 'tokens')}{dollars}." if f.model_tokens else ""
+
+
+def report_text(f: Findings) -> str:
+    """The report for a terminal."""
+    facts = [
+        ("Spent", f"{amount_text(f.spent, f.unit)} of {amount_text(f.budget, f.unit)}"),
+        *([("Reviewed live", f"{f.reviewed_live:,}, outside that budget")] if f.reviewed_live else []),
+        *([("Cost per incident", amount_text(f.cost_per_incident, f.unit))] if f.cost_per_incident else []),
+        *(
+            (f"{name.capitalize()} lane", f"{n.found:,} found in {n.reviewed:,}")
+            for name, n in f.lanes.items()
+        ),
+        *((way, f"{episodes:,}") for way, episodes in monitoring(f)),
+    ]
+    groups = [
+        f"  {g.task or '-'}, {g.model or '-'}: {g.found:,} found in {g.reviewed:,} reviews of {g.episodes:,}"
+        for g in f.groups[:10]
+    ]
+    parts = [
+        "\n".join(filter(None, [headline(f), against_random(f), still_missed(f), model_spend(f)])),
+        "\n".join(f"  {name:<26}{value}" for name, value in facts),
+        "\n".join(["By task and model:", *groups]) if len(f.groups) > 1 else "",
+        "\n".join(f"Note: {note}" for note in warnings(f)),
+        ASSUMPTION,
+    ]
+    return "\n\n".join(filter(None, parts))
