@@ -28,6 +28,10 @@ class _SlowDownloadBar(tqdm):
         options.pop("name", None)
         super().__init__(*args, **options | {"delay": 2})
 
+    def refresh(self, *args: Any, **options: Any) -> None:
+        if self.format_dict["elapsed"] >= 2:
+            super().refresh(*args, **options)
+
 
 class Checkpoint:
     """A model on disk."""

@@ -78,8 +78,8 @@ class ProbeFile:
         threshold = self.card.threshold if threshold is None else threshold
         return Stream(self, threshold, np.zeros(size, np.float32))
 
-    def advance(self, streams: Sequence["Stream"], pieces: Sequence[Activations]) -> None:
-        """Score the next tokens of several turns in one call. The pieces are of one length."""
+    def run(self, streams: Sequence["Stream"], pieces: Sequence[Activations]) -> dict[str, Floats]:
+        """The graph's raw outputs on the next tokens of several turns. Pieces are of one length."""
         states = np.stack([piece.at(self.card.layers) for piece in pieces])
         feed = {"hidden": states[:, 1:]}
         if "before" in self._inputs:
@@ -91,9 +91,13 @@ class ProbeFile:
         result = dict(zip(self._outputs, self._session.run(None, feed), strict=True))
         # A graph can turn a NaN into a confident number, for instance by comparing it in a vote.
         finite = np.isfinite(states).all(axis=(2, 3))
-        scores = np.where(finite[:, 1:] & finite[:, :-1], result["score"], np.nan)
+        return result | {"score": np.where(finite[:, 1:] & finite[:, :-1], result["score"], np.nan)}
+
+    def advance(self, streams: Sequence["Stream"], pieces: Sequence[Activations]) -> None:
+        """Score the next tokens of several turns in one call."""
+        result = self.run(streams, pieces)
         for row, stream in enumerate(streams):
-            stream.scores += _rounded(scores[row])
+            stream.scores += _rounded(result["score"][row])
             if "spread" in result:
                 stream.spread += _rounded(result["spread"][row])
             if "state" in self._inputs:
