@@ -65,9 +65,6 @@ class ProbedAPI(WatchedAPI):
     def max_connections(self) -> int:
         return 64
 
-    def connection_key(self) -> str:
-        return self.model_name
-
     async def _model(self) -> "ProbedModel":
         return self._opened or await asyncio.to_thread(self._open)
 
