@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from probe_monitor.audit.plan import AuditPlan, allocate
+    from probe_monitor.audit.strategies import Strategy
     from probe_monitor.errors import ProbeMonitorError
     from probe_monitor.harness.monitored import monitored
     from probe_monitor.harness.scorer import probe_scorer
@@ -20,6 +21,7 @@ _HOMES = {
     "Probe": "training.probe",
     "ProbeEnsemble": "training.ensemble",
     "ProbeMonitorError": "errors",
+    "Strategy": "audit.strategies",
     "Trace": "probes.trace",
     "allocate": "audit.plan",
     "monitored": "harness.monitored",
@@ -31,6 +33,7 @@ __all__ = [
     "Probe",
     "ProbeEnsemble",
     "ProbeMonitorError",
+    "Strategy",
     "Trace",
     "allocate",
     "monitored",
