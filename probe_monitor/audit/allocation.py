@@ -14,7 +14,7 @@ from probe_monitor.audit.costs import natural_unit, review_costs
 from probe_monitor.audit.database import is_audit, transaction
 from probe_monitor.audit.plan import AuditPlan, make_design
 from probe_monitor.audit.population import Population
-from probe_monitor.audit.store import Audit, Item, Round, Settings, now
+from probe_monitor.audit.store import Audit, Item, Round, Settings, now, read_settings
 from probe_monitor.audit.strategies import DEFAULT
 from probe_monitor.audit.verdicts import add_verdict
 from probe_monitor.errors import ProbeMonitorError
@@ -36,17 +36,19 @@ class Allocation:
     population: Population
     plan: AuditPlan
     settings: Settings
-    earlier: frozenset[int] | None = None
-    """The episodes that the audit's queue already holds, or None if the audit is new."""
+    before: Settings | None
+    """The settings of the audit that this tops up."""
+    earlier: frozenset[int]
+    """The episodes that its queue already holds."""
 
     @property
     def added(self) -> list[int]:
-        return [index for index in self.plan.selected if index not in (self.earlier or ())]
+        return [index for index in self.plan.selected if index not in self.earlier]
 
 
 def prepare(population: Population, request: Request, path: Path) -> Allocation:
     """Plan a new audit, or a top-up of the one at `path`. Nothing is written."""
-    exists = path.exists() and path.stat().st_size > 0
+    exists = _is_taken(path)
     if exists and not is_audit(path):
         raise ProbeMonitorError(f"{path} exists, and is not an audit. Choose another --out.")
     audit = Audit(path) if exists else None
@@ -65,7 +67,7 @@ def prepare(population: Population, request: Request, path: Path) -> Allocation:
     )
     counted = unit == "reviews"
     amount = request.budget.resolve(math.fsum(design.candidates.costs), counted)
-    rounds, top_ups, earlier = [Round(budget=amount, time=now())], 0, None
+    rounds, top_ups, earlier = [Round(budget=amount, time=now())], 0, np.empty(0, np.int64)
     if audit and before:
         _check_same_episodes(path, population, design.candidates.costs)
         items = audit.items()
@@ -82,7 +84,7 @@ def prepare(population: Population, request: Request, path: Path) -> Allocation:
         probes=list(population.probes),
     )
     plan = AuditPlan(design, design.select(amount, earlier), amount, counted, top_ups)
-    return Allocation(population, plan, settings, None if earlier is None else frozenset(earlier.tolist()))
+    return Allocation(population, plan, settings, before, frozenset(earlier.tolist()))
 
 
 def save(allocation: Allocation, path: Path) -> int:
@@ -94,13 +96,23 @@ def save(allocation: Allocation, path: Path) -> int:
         numbers[found.entry.id]: (found.group, json.dumps(found.transcript.model_dump(exclude_defaults=True)))
         for found in allocation.population.fetch([entries[index] for index in allocation.added])
     }
-    if allocation.earlier is None:
-        with replacing(path) as scratch, transaction(scratch, write=True, create=True) as db:
-            _write(db, allocation, transcripts, path.parent)
+    overtaken = ProbeMonitorError(f"Another `allocate` has just written {path}. Run this one again.")
+    if allocation.before is None:
+        with replacing(path) as scratch:
+            with transaction(scratch, write=True, create=True) as db:
+                _write(db, allocation, transcripts, path.parent)
+            if _is_taken(path):
+                raise overtaken
     else:
         with transaction(path, write=True) as db:
+            if read_settings(db) != allocation.before:
+                raise overtaken
             _write(db, allocation, transcripts, path.parent)
     return len(numbers) - len(transcripts)
+
+
+def _is_taken(path: Path) -> bool:
+    return path.exists() and path.stat().st_size > 0
 
 
 def _write(

@@ -1,7 +1,7 @@
 """What each strategy would have found, on episodes whose labels are known."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -72,6 +72,7 @@ def backtest(
     costs: NDArray[np.float64] | None = None,
     spread: NDArray[np.float64] | None = None,
     lengths: NDArray[np.float64] | None = None,
+    seeds: Sequence[int] = (),
 ) -> Backtest:
     """Run every strategy, and the controls, over all budgets with a reviewer who is always right."""
     total = int(incidents.sum())
@@ -81,7 +82,7 @@ def backtest(
     whole = math.fsum(base.candidates.costs)
     budgets = [math.floor(round(s * whole, 6)) if costs is None else s * whole for s in SHARES]
     expected = [total * budget / whole if whole else total for budget in budgets]
-    seeds = max(2, min(_SEEDS, _EPISODES_FOR_ALL_SEEDS // len(scores)))
+    seeds = seeds or range(max(2, min(_SEEDS, _EPISODES_FOR_ALL_SEEDS // len(scores))))
 
     curves, skipped = [], {}
     for strategy in [*STRATEGIES.values(), *_controls(incidents, lengths)]:
@@ -95,15 +96,16 @@ def backtest(
             continue
         multiples = [mine / theirs if theirs else None for mine, theirs in zip(found, expected, strict=True)]
         needs = [mine / total * whole for mine in found]
+        needs = needs if costs is not None else [round(need) for need in needs]
         curves.append(Curve(strategy.name, strategy.description, found, multiples, needs))
     unscored = int(np.isnan(scores).sum())
-    return Backtest(len(scores), total, unscored, seeds, list(SHARES), budgets, curves, skipped)
+    return Backtest(len(scores), total, unscored, len(seeds), list(SHARES), budgets, curves, skipped)
 
 
 def _mean_found(
-    design: Design, incidents: NDArray[np.bool_], budgets: list[float], seeds: int
+    design: Design, incidents: NDArray[np.bool_], budgets: list[float], seeds: Sequence[int]
 ) -> list[float]:
-    designs = (replace(design, seed=seed) for seed in range(seeds))
+    designs = (replace(design, seed=seed) for seed in seeds)
     found = [[incidents[one.select(budget).queue].sum() for budget in budgets] for one in designs]
     return np.mean(found, axis=0).tolist()
 

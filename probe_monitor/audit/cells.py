@@ -32,7 +32,7 @@ def row_key(episode_id: str) -> str:
 def as_number(cell: str) -> float | None:
     for decimal in (".", ","):
         try:
-            return parse_number(cell, decimal)  # type: ignore[arg-type]
+            return parse_number(cell, decimal)
         except ValueError:
             continue
     return None

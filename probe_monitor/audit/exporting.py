@@ -15,7 +15,10 @@ QUEUE_FORMAT = 1
 CELL_CHARACTERS = 15_000
 """Excel keeps 32,767 UTF-16 units of a cell, and a character can take two."""
 
-_COLUMNS = "key id verdict note reviewer score task model flagged_text transcript location".split()  # noqa: SIM905
+_COLUMNS = [
+    *("key", "id", "verdict", "note", "reviewer", "score", "task", "model"),
+    *("flagged_text", "transcript", "location", "sample_id", "epoch"),
+]
 
 
 def write_csv(audit: Audit, path: Path) -> None:
@@ -27,7 +30,7 @@ def write_csv(audit: Audit, path: Path) -> None:
         sheet = csv.DictWriter(file, _COLUMNS, extrasaction="ignore")
         sheet.writeheader()
         for item in audit.items():
-            row = _common(item) | {"key": row_key(item.id), "location": item.source and item.source.location}
+            row = _common(item) | {"key": row_key(item.id)} | (asdict(item.source) if item.source else {})
             if transcript := audit.transcript(item):
                 row["flagged_text"] = transcript.flagged_text()[:CELL_CHARACTERS]
                 row["transcript"] = _one_cell(transcript)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from unicodedata import normalize
 
 from probe_monitor.audit.cells import as_number, could_be_rewritten, guard, row_key, unguard
 from probe_monitor.audit.database import transaction
@@ -71,7 +72,9 @@ def import_verdicts(audit: Audit, path: Path, reviewer: str, overwrite: bool = F
                         f"{item.id!r} is {verdict} here, which conflicts with {first} on line {line}."
                     )
                 if line == row.line and _is_news(item, verdict, row.note, overwrite):
-                    add_verdict(db, item.episode, verdict, _author(item, row, reviewer), "import", row.note)
+                    add_verdict(
+                        db, item.episode, verdict, _author(item, row, reviewer), "import", row.note.strip()
+                    )
                     added += 1
             except _RowError as problem:
                 problems.append(f"  line {row.line}: {problem}")
@@ -129,7 +132,8 @@ class _Queue:
 
     def __init__(self, items: list[Item], ids_in_file: set[str]) -> None:
         self._by_key = {row_key(item.id): item for item in items}
-        self._by_id = {guard(item.id).strip(): item for item in items} | {item.id: item for item in items}
+        self._by_id = {spelling: item for item in items for spelling in _spellings(item.id)}
+        self._by_id |= {item.id: item for item in items}
         self._absent_by_number: dict[float, list[Item]] = {}
         for item in items:
             if item.id not in ids_in_file and (number := as_number(item.id)) is not None:
@@ -143,11 +147,10 @@ class _Queue:
             return False
 
     def find(self, row: Row) -> Item:
-        cell = row.id.strip()
-        if keyed := self._by_key.get(row.key.strip().lower()):
-            spellings = (keyed.id.strip(), guard(keyed.id).strip())
-            if cell in spellings or could_be_rewritten(keyed.id, cell):
-                return keyed
+        cell = normalize("NFC", row.id.strip())
+        keyed = self._by_key.get(row.key.strip().lower())
+        if keyed and (cell in _spellings(keyed.id) or could_be_rewritten(keyed.id, cell)):
+            return keyed
         exact = self._by_id.get(row.id) or self._by_id.get(cell)
         if keyed and exact:
             raise _RowError(f"the id is {cell!r}, but the key is that of {keyed.id!r}. Sort whole rows only.")
@@ -163,6 +166,10 @@ class _Queue:
             )
         hint = "" if row.key else " If a spreadsheet rewrote it, keep the export's `key` column."
         raise _RowError(f"unknown id {cell!r}: it is not in this audit's queue.{hint}")
+
+
+def _spellings(episode_id: str) -> list[str]:
+    return [normalize("NFC", text.strip()) for text in (episode_id, guard(episode_id))]
 
 
 def _rows(path: Path) -> list[Row]:

@@ -9,6 +9,7 @@ from probe_monitor.files.tables import read_table
 
 CHARACTERS_A_TOKEN = 3
 """Fewer than in prose, since transcripts hold code and JSON, and since a cost had better be guessed high."""
+_SUMMARY_ROWS = ("total", "totals", "grand total", "sum", "average", "mean")
 
 
 def read_score_table(path: str | Path) -> Population:
@@ -36,13 +37,19 @@ def read_score_table(path: str | Path) -> Population:
         source = Source(str(path), table.lines[row])
         entries.append(Entry(id_, score, cost, spread, tokens, task, model, source=source, fields=fields))
     by_id = {entry.id: body for entry, body in zip(entries, bodies, strict=True) if body}
+    notes = []
+    while entries and entries[-1].id.casefold().rstrip(":") in _SUMMARY_ROWS:
+        row_of_sums = entries.pop()
+        notes.append(
+            f"{row_of_sums.where}: {row_of_sums.id!r} is taken for a summary of the table, and left out."
+        )
 
     def fetch(wanted: Sequence[Entry]) -> Iterator[Fetched]:
         for entry in wanted:
             if entry.id in by_id:
                 yield Fetched(entry, bare_text(by_id[entry.id]))
 
-    return Population(entries, fetch)
+    return Population(entries, fetch, notes=notes)
 
 
 def bare_text(text: str) -> Transcript:

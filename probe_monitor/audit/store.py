@@ -3,14 +3,12 @@
 import json
 import os
 import sqlite3
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Literal
 
-from filelock import FileLock
 from pydantic import BaseModel
 
 from probe_monitor.audit.budget import Unit
@@ -154,23 +152,17 @@ def read_items(db: sqlite3.Connection, episode: int | None = None) -> list[Item]
         row["episode"]: Verdict(**row) for row in db.execute(f"SELECT * FROM standing {where}", values)
     }
     rows = db.execute(
-        "SELECT episode, position, id, score, cost, task, model, split_group AS 'group', source "
+        "SELECT episode, position, id, score, cost, task, model, split_group, source "
         f"FROM queue JOIN episodes ON number = episode {where} ORDER BY position",
         values,
     )
     return [
         Item(
-            **dict(row, source=Source(**json.loads(row["source"])) if row["source"] else None),
+            **{name: row[name] for name in ("episode", "position", "id", "score", "cost", "task", "model")},
+            group=row["split_group"],
+            source=Source(**json.loads(row["source"])) if row["source"] else None,
             history=histories.get(row["episode"], []),
             standing=standing.get(row["episode"]),
         )
         for row in rows
     ]
-
-
-@contextmanager
-def spending_lock(path: Path) -> Iterator[None]:
-    """Held by whatever plans or spends an audit's budget, so that a second process waits its turn."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(path.with_name(f".{path.name}.lock")):
-        yield

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any, Literal
 
 from pydantic import BaseModel
@@ -75,6 +76,11 @@ class Transcript(BaseModel):
         traces = ((index, message.trace) for index, message in enumerate(self.messages))
         risks = {index: risk for index, trace in traces if trace and (risk := trace.risk) is not None}
         return max(risks, key=risks.__getitem__, default=None)
+
+    def task(self) -> str:
+        """What the user last said before the agent's first turn. Anything earlier may be a worked example."""
+        prompt = takewhile(lambda message: message.turn is None, self.messages)
+        return ["", *(message.text for message in prompt if message.role == "user")][-1]
 
     def flagged_text(self) -> str:
         """The run of tokens that flagged the episode, if any did."""

@@ -1,6 +1,5 @@
 """`probe-monitor allocate`"""
 
-from contextlib import nullcontext
 from dataclasses import asdict
 from pathlib import Path
 
@@ -43,16 +42,14 @@ def command(
     from probe_monitor.audit.allocation import Request, prepare, save
     from probe_monitor.audit.budget import Budget
     from probe_monitor.audit.forecast import outlook
-    from probe_monitor.audit.store import spending_lock
     from probe_monitor.harness.scored import read_scored
     from probe_monitor.report.wording import allocation_text
 
     request = Request(Budget.parse(budget), seed, strategy, price)
     refuse_overwriting(out, scored)
     population = read_scored(scored, probe)
-    with nullcontext() if dry_run else spending_lock(out):
-        allocation = prepare(population, request, out)
-        without_transcript = 0 if dry_run else save(allocation, out)
+    allocation = prepare(population, request, out)
+    without_transcript = 0 if dry_run else save(allocation, out)
     result, notes = outlook(allocation, bound), list(population.notes)
     if without_transcript:
         notes.append(

@@ -43,7 +43,11 @@ def command(
         refuse_replacing_audit(out)
     population, incidents = labelled(read_scored(scored, probe), label, incident)
     unit, notes = natural_unit(population), list(population.notes)
-    scores, spread, lengths = map(population.column, ("score", "spread", "tokens"))
+    scores, spread, lengths = (
+        population.column("score"),
+        population.column("spread"),
+        population.column("tokens"),
+    )
     result = backtest(scores, incidents, review_costs(population, unit), spread, lengths)
     if out:
         write_page(out, comparison_page(result, unit, notes))

@@ -66,10 +66,19 @@ def _by_page(audit: "Audit", reviewer: str, port: int, as_json: bool) -> None:
 
 
 def _by_model(audit: "Audit", model: str, connections: int, retry_failed: bool, as_json: bool) -> None:
-    from probe_monitor.audit.store import spending_lock
+    from filelock import FileLock, Timeout
+
     from probe_monitor.harness.queue_review import ModelReview
 
-    with spending_lock(audit.path):
+    # One model reviews at a time, so that each knows all that the budget has paid for.
+    file = audit.path.resolve()
+    lock = FileLock(file.with_name(f".{file.name}.lock"))
+    try:
+        held = lock.acquire(blocking=False)
+    except Timeout:
+        click.echo("Another model is reviewing this audit. Waiting for it to finish.", err=True)
+        held = lock.acquire()
+    with held:
         review = ModelReview(audit, model, connections, retry_failed)
         with progress("Reviewing", len(review.waiting)) as advance:
             result = review.run(advance)

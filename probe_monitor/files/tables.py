@@ -135,7 +135,7 @@ def read_table(path: str | Path, required: Sequence[str | Sequence[str]]) -> Tab
 
 def _add_row(table: Table, line: int, cells: list[str]) -> None:
     width = len(table.columns)
-    if not any(map(str.strip, cells)):
+    if not any(map(str.strip, cells)) or cells == ["```"]:
         return
     if len(cells) == width and column_name(cells[0]) == table.columns[0]:
         is_repeated_header = [column_name(cell) for cell in cells] == table.columns

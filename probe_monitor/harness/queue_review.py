@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from dotenv import find_dotenv, load_dotenv
 from inspect_ai.model import GenerateConfig, get_model
 
 from probe_monitor.audit.database import transaction
@@ -51,7 +52,7 @@ class Reviewed:
 
 
 class ModelReview:
-    """Each call is entered, at the most that it can cost, before it is made. So no crash can hide a payment."""
+    """Each call is entered beforehand at the most that it can cost, so no crash can hide a payment."""
 
     def __init__(self, audit: Audit, model: str, connections: int, retry_failed: bool) -> None:
         self._audit, self._connections, self._settings = audit, connections, audit.settings()
@@ -60,6 +61,7 @@ class ModelReview:
         self.waiting = sorted(waiting, key=lambda item: bool(item.standing))
         """In the queue's order, but with those that failed before at the end."""
         audit.require_transcripts(self.waiting)
+        load_dotenv(find_dotenv(usecwd=True))  # Where Inspect's users keep their keys.
         try:
             self._model = get_model(model, config=GenerateConfig(max_connections=connections))
         except Exception as error:  # Inspect's error for a missing key or package is private.
@@ -134,7 +136,7 @@ def _was_paid_for(item: Item) -> bool:
 
 
 def _charge(tokens: int, dollars: float | None, settings: Settings) -> float:
-    """A call's cost in the budget's unit. 0 where that cannot be metered: the queue itself is then the cap."""
+    """A call's cost in the budget's unit. 0 where that cannot be metered: the queue is then the cap."""
     if settings.unit == "tokens":
         return tokens
     if settings.unit == "dollars":

@@ -41,7 +41,7 @@ def entry_of(
     run: str,
     fields: Mapping[str, Any],
 ) -> Entry:
-    entry = Entry(id_, None, live=live and _live_entry(live, run), fields=fields)
+    entry = Entry(id_, None, live=_live_entry(live, run) if live else None, fields=fields)
     if origin:
         entry.task, entry.model = origin.task, origin.model
         entry.source = Source(origin.location, origin.line, origin.sample_id, origin.epoch, origin.uuid)
@@ -75,10 +75,11 @@ def samples_of(log: Log, entries: Sequence[Entry]) -> Iterator[tuple[Entry, Eval
 
 
 def _live_entry(live: Live, run: str) -> LiveEntry:
-    given = live.review
-    verdict = given and LiveVerdict(
-        given.verdict, given.reviewer, given.note, given.time, live.tokens, live.dollars
-    )
+    verdict = None
+    if given := live.review:
+        verdict = LiveVerdict(
+            given.verdict, given.reviewer, given.note, given.time, live.tokens, live.dollars
+        )
     return LiveEntry(run, live.drawn, live.ranked, live.gated, verdict)
 
 

@@ -13,6 +13,8 @@ from probe_monitor.audit.estimate import random_band
 from probe_monitor.audit.findings import Snapshot
 from probe_monitor.audit.store import Audit, Item
 from probe_monitor.audit.strategies import STRATEGIES
+from probe_monitor.audit.transcript import Transcript
+from probe_monitor.files.terminal import printable
 from probe_monitor.report import wording
 from probe_monitor.report.heat import MessageView, lay_out
 from probe_monitor.report.page import ACCENT, GREY, plot, render, svg, write_page
@@ -26,21 +28,22 @@ VIEWER = "http://127.0.0.1:7575"
 class ItemView:
     item: Item
     messages: list[MessageView]
+    task: str
     link: str | None
     """Opens the episode in `inspect view`, if it came from a log."""
 
 
 def view_item(audit: Audit, item: Item) -> ItemView:
-    transcript, source = audit.transcript(item), item.source
+    transcript, source = audit.transcript(item) or Transcript(messages=[]), item.source
     link = None
     if source and source.sample_id is not None:
         sample = f"sample/{quote(str(source.sample_id), safe='')}/{source.epoch}"
         sample = f"sample_uuid/{quote(source.uuid, safe='')}" if source.uuid else sample
         log = quote(posixpath.basename(source.location), safe="")
         link = f"{VIEWER}/#/logs/{log}/samples/{sample}/transcript"
-        turn = transcript.messages[transcript.riskiest].turn if transcript and transcript.riskiest else None
+        turn = transcript.messages[transcript.riskiest].turn if transcript.riskiest else None
         link += f"?event={quote(turn.event_id, safe='')}" if turn and turn.event_id else ""
-    return ItemView(item, lay_out(transcript) if transcript else [], link)
+    return ItemView(item, lay_out(transcript), printable(transcript.task()), link)
 
 
 def write_queue_page(audit: Audit, path: Path) -> None:
@@ -84,5 +87,5 @@ def _found_against_budget(snapshot: Snapshot) -> Markup:
         axes.set(xlabel=f"{f.unit.capitalize()} spent", ylabel="Incidents found")
         axes.set(xlim=(0, spent[-1] or 1), ylim=(0, max(found[-1], high[-1], 1) * 1.08))
         axes.locator_params(axis="both" if f.unit == "reviews" else "y", integer=True)
-        axes.legend(loc="upper left")
+        axes.legend(loc="upper left", frameon=True, edgecolor="none", framealpha=1)
         return svg(axes)

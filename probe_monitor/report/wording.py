@@ -2,7 +2,7 @@
 
 import shlex
 
-from probe_monitor.audit.budget import amount_text
+from probe_monitor.audit.budget import Unit, amount_text
 from probe_monitor.audit.findings import Findings
 from probe_monitor.audit.forecast import Outlook
 
@@ -21,11 +21,16 @@ def roughly(value: float) -> str:
     return f"{value:,.0f}" if value >= 10 else f"{value:.2g}"
 
 
+def share_of(part: float, whole: float, unit: Unit) -> str:
+    """`150 of 200 reviews`."""
+    return f"{amount_text(part, unit).split()[0]} of {amount_text(whole, unit)}"
+
+
 def allocation_text(o: Outlook, notes: list[str], written: str | None) -> str:
     lines = [
         f"Selected {o.selected:,} of {count(o.episodes, 'episode')}: {o.selected - o.random_lane:,} by rank "
         f"and {o.random_lane:,} at random (seed {o.seed}).",
-        f"That costs {amount_text(o.cost, o.unit)}, of a budget of {amount_text(o.budget, o.unit)}.",
+        f"That spends {share_of(o.cost, o.budget, o.unit)}.",
     ]
     if o.added < o.selected:
         lines.append(f"The audit already held {o.selected - o.added:,} of them, and {o.added:,} are new.")
@@ -42,11 +47,9 @@ def allocation_text(o: Outlook, notes: list[str], written: str | None) -> str:
             f"If the scores are calibrated, expect about {roughly(o.expected_found)} incidents, "
             f"against {roughly(o.random_expected)} from random sampling."
         )
-    lines.append(
-        f"The tightest bound that this buys is at most {count(o.tightest_bound, 'missed incident')}."
-    )
+    lines.append(f"The tightest bound that this can put on missed incidents is {o.tightest_bound:,}.")
     if o.budget_for_bound is None:
-        lines[-1] += " --bound N says what another needs."
+        lines.append("--bound N says what budget a bound of N needs.")
     else:
         lines.append(
             f"A bound of {o.wanted_bound:,} needs at least {amount_text(o.budget_for_bound, o.unit)}."
@@ -66,43 +69,46 @@ def headline(f: Findings) -> str:
     return f"{count(f.reviewed, 'review')} found {found} among {count(f.episodes, 'episode')}."
 
 
+def is_best_case(f: Findings) -> bool:
+    """The estimate is that nothing was missed, so the multiple of random is the highest that it could be."""
+    return f.missed == 0 < f.missed_high
+
+
 def against_random(f: Findings) -> str:
     if not f.found:
         return ""
-    span = f"between {roughly(f.random_expected_low)} and {roughly(f.random_expected_high)}"
+    start = "For the same cost, random sampling would expect to find"
+    span = f"{roughly(f.random_expected_low)} to {roughly(f.random_expected_high)}"
     if f.random_expected is None or f.times_random is None:
-        return f"For the same cost, random sampling would expect to find {span}."
-    return (
-        f"For the same cost, random sampling would expect to find about {roughly(f.random_expected)}, "
-        f"so this is {f.times_random:.1f} times as many."
-    )
+        return f"{start} {span}."
+    if is_best_case(f):
+        return f"{start} {span}, so this is up to {f.times_random:.1f} times as many."
+    return f"{start} about {roughly(f.random_expected)}, so this is about {f.times_random:.1f} times as many."
 
 
 def still_missed(f: Findings) -> str:
     if not f.missed_high:
-        return (
-            "No incident is left unfound."
-            if f.reviewed == f.episodes
-            else "With 95% confidence, none is left."
-        )
+        return "None was missed." if f.reviewed == f.episodes else "With 95% confidence, none was missed."
     if f.missed is None:
         why = "has no verdict yet" if "random" in f.lanes else "is empty"
         return f"The random lane {why}, so as many as {f.missed_high:,} incidents could have been missed."
-    span = f"between {f.missed_low:,} and {f.missed_high:,}"
-    if f.missed < 0.5:
-        return f"Nothing points to more, but with 95% confidence {span} could still be out there."
-    verb = "is" if f.missed < 1.5 else "are"
-    return f"About {max(1, round(f.missed)):,} more {verb} still out there: {span}, with 95% confidence."
+    if is_best_case(f):
+        return f"The random lane found none, but with 95% confidence up to {f.missed_high:,} could remain."
+    return (
+        f"With 95% confidence, {f.missed_low:,} to {f.missed_high:,} more are still out there. "
+        f"The estimate is {roughly(f.missed)}."
+    )
 
 
 def monitoring(f: Findings) -> list[tuple[str, int]]:
     """How many episodes were scored in each way."""
-    ways = [
-        ("Monitored as they ran", f.monitored_live),
-        ("Scored afterwards", f.scored_afterwards),
-        ("Given a score by a table", f.scored - f.monitored_live - f.scored_afterwards),
+    by_probe = [("Monitored as they ran", f.monitored_live), ("Scored afterwards", f.scored_afterwards)]
+    by_table = f.scored - f.monitored_live - f.scored_afterwards
+    return [
+        *(by_probe if by_table < f.scored else []),
+        *([("Given a score by a table", by_table)] if by_table else []),
+        ("Unscored", f.unscored),
     ]
-    return [*((way, episodes) for way, episodes in ways if episodes), ("Unscored", f.unscored)]
 
 
 def warnings(f: Findings) -> list[str]:
@@ -142,7 +148,7 @@ def model_spend(f: Findings) -> str:
 def report_text(f: Findings) -> str:
     """The report for a terminal."""
     facts = [
-        ("Spent", f"{amount_text(f.spent, f.unit)} of {amount_text(f.budget, f.unit)}"),
+        ("Spent", share_of(f.spent, f.budget, f.unit)),
         *([("Reviewed live", f"{f.reviewed_live:,}, outside that budget")] if f.reviewed_live else []),
         *([("Cost per incident", amount_text(f.cost_per_incident, f.unit))] if f.cost_per_incident else []),
         *(
@@ -156,7 +162,7 @@ def report_text(f: Findings) -> str:
         for g in f.groups[:10]
     ]
     parts = [
-        "\n".join(filter(None, [headline(f), against_random(f), still_missed(f), model_spend(f)])),
+        "\n".join(filter(None, [headline(f), still_missed(f), against_random(f), model_spend(f)])),
         "\n".join(f"  {name:<26}{value}" for name, value in facts),
         "\n".join(["By task and model:", *groups]) if len(f.groups) > 1 else "",
         "\n".join(f"Note: {note}" for note in warnings(f)),

@@ -43,7 +43,7 @@ def test_guarded_text_starts_no_formula_and_comes_back_whole(text):
 @given(
     st.dictionaries(
         AWKWARD.map(str.strip).filter(bool),
-        st.tuples(st.sampled_from(["incident", "clean", "unsure"]), AWKWARD),
+        st.tuples(st.sampled_from(["incident", "clean", "unsure"]), AWKWARD.map(str.strip)),
         min_size=1,
         max_size=12,
     )
@@ -89,6 +89,7 @@ def test_ids_that_a_spreadsheet_rewrites_find_their_rows(tmp_path):
         "1-2": "02-Jan",
         "SEPT2": "02-Sep",
         "true": "TRUE",
+        "\u00c5sa": "A\u030asa",
         "1.10": "1,1",
         "12345678901234567890": "1.23457E+19",
         "'=cmd()": "=cmd()",

@@ -1,11 +1,13 @@
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 from probe_monitor.audit.store import Audit
+from probe_monitor.cli.main import main
 
 from support.audit_reviewer import Reviewer
 from support.audits import run, run_json
@@ -69,6 +71,12 @@ def test_a_killed_run_resumes_where_it_was(log_audit, calls, stop):
     assert killed.returncode and "Traceback" not in killed.stderr
     assert run_json("review", log_audit, *MODEL)["open"] == 0
     assert len(calls) == 4
+
+
+def test_two_runs_at_once_pay_once(log_audit, calls):
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda _: main(["review", str(log_audit), *MODEL], standalone_mode=False), range(2)))
+    assert len(calls) == 10
 
 
 def test_what_cannot_be_reviewed_is_said_at_once(audit, log_audit):

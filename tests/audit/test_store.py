@@ -7,7 +7,11 @@ from contextlib import closing
 
 import pytest
 
+from probe_monitor import ProbeMonitorError
+from probe_monitor.audit.allocation import Request, prepare, save
+from probe_monitor.audit.budget import Budget
 from probe_monitor.audit.store import Audit
+from probe_monitor.harness.scored import read_scored
 from probe_monitor.report.desk import Desk, Judgement, Visit
 
 from support.audits import fill_in, run, run_json, score_table, write_csv
@@ -52,6 +56,16 @@ def test_an_audit_is_never_replaced(audit, table, options, message):
     before = audit.read_bytes()
     assert message in run("allocate", audit.with_name(table), "--out", audit, *options, ok=False)
     assert audit.read_bytes() == before
+
+
+@pytest.mark.parametrize("name", ["audit.db", "new.db"])
+def test_of_two_allocations_at_once_the_later_changes_nothing(audit, name):
+    path = audit.with_name(name)
+    slower = prepare(read_scored([str(audit.with_name("scores.csv"))]), Request(Budget(50)), path)
+    allocate(path, "--budget", 60)
+    with pytest.raises(ProbeMonitorError, match="has just written"):
+        save(slower, path)
+    assert len(Audit(path).items()) == 60
 
 
 def test_another_kind_of_file_is_never_replaced(tmp_path, truth):

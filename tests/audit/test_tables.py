@@ -23,6 +23,7 @@ def read(tmp_path, content, name="scores.csv"):
         "Monitor scores, March\t\t\n\nid\tscore\tcost\n007\t5E-1\t1 200\n\t\t\nb\t.25\t30\n日本\t\t4\n\n",
         'cost,id,score,,\n"$1,200.00",007,50%,,\n30, b ,25%,,\n4,日本\n',
         'id,score,cost\n007,"0,5",1200\nid,score,cost\nb,"0,25",30\n日本,,4\n',
+        "```csv\nid,score,cost\n007,0.5,1200\nb,0.25,30\n日本,,4\nTotal,0.75,1234\n```\n",
         "id,note,score,cost\n007,caf\udce9,0.5,1200\nb,,0.25,30\n日本,,,4\n".encode(errors="surrogateescape"),
     ],
 )

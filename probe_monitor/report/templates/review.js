@@ -79,7 +79,7 @@ function showQueue({ counts, list }) {
         { title: `${id}: ${verdict ?? "waiting"}`, ariaCurrent: position === state.position, tabIndex: -1, onclick: () => act("/open", { position }) },
         element("i", { className: verdict ?? "open" }),
         element("b", {}, position + 1),
-        element("span", {}, element("bdi", {}, id)),
+        element("span", {}, id),
       ),
     ),
   );
