@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from probe_monitor.audit.plan import AuditPlan, allocate
     from probe_monitor.audit.strategies import Strategy
     from probe_monitor.errors import ProbeMonitorError
+    from probe_monitor.harness.live_reviewers import ReviewRequest
+    from probe_monitor.harness.metrics import probe_metrics
     from probe_monitor.harness.monitored import monitored
     from probe_monitor.harness.scorer import probe_scorer
     from probe_monitor.probes.trace import Trace
@@ -22,9 +24,11 @@ _HOMES = {
     "ProbeEnsemble": "training.ensemble",
     "ProbeMonitorError": "errors",
     "Strategy": "audit.strategies",
+    "ReviewRequest": "harness.live_reviewers",
     "Trace": "probes.trace",
     "allocate": "audit.plan",
     "monitored": "harness.monitored",
+    "probe_metrics": "harness.metrics",
     "probe_scorer": "harness.scorer",
 }
 
@@ -34,9 +38,11 @@ __all__ = [
     "ProbeEnsemble",
     "ProbeMonitorError",
     "Strategy",
+    "ReviewRequest",
     "Trace",
     "allocate",
     "monitored",
+    "probe_metrics",
     "probe_scorer",
 ]
 

@@ -1,8 +1,6 @@
 """Chat JSONL: one episode a line, with its messages in OpenAI's form."""
 
-import json
 from collections.abc import Container, Iterator
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,51 +8,28 @@ from inspect_ai.model import ChatMessage
 
 from probe_monitor.engine.transcript import Episode, Origin, turns_of
 from probe_monitor.errors import ProbeMonitorError
+from probe_monitor.files.json_lines import read_json_lines
 from probe_monitor.harness.chat_messages import by_name, read_messages
 
-MAX_LINE_BYTES = 256 << 20
 MAX_MESSAGES = 10_000
 
 
 def read_chat(path: str | Path, lines: Container[int] | None = None) -> Iterator[Episode]:
     """The episodes of a file, one at a time. With `lines`, only those on these lines, counted from 1."""
     first_seen: dict[str, int] = {}
-    with open(path, "rb") as file:
-        for number, line in enumerate(iter(partial(file.readline, MAX_LINE_BYTES + 1), b""), 1):
-            try:
-                if len(line) > MAX_LINE_BYTES:
-                    raise ProbeMonitorError(
-                        f"it is longer than {MAX_LINE_BYTES >> 20} MiB, the limit. Put one episode on each line."
-                    )
-                if (lines is not None and number not in lines) or (row := _row(line)) is None:
-                    continue
-                episode = _episode(row, Origin(location=str(path), line=number))
-                if first_seen.setdefault(episode.id, number) != number:
-                    raise ProbeMonitorError(
-                        f"the id {episode.id!r} is also on line {first_seen[episode.id]}. "
-                        "Give each episode its own, and tie related ones with `group`."
-                    )
-            except ProbeMonitorError as error:
-                raise ProbeMonitorError(f"{path}, line {number}: {error}") from error
-            yield episode
-
-
-def _row(line: bytes) -> dict[str, Any] | None:
-    try:
-        text = line.decode("utf-8-sig").strip()
-        if not text:
-            return None
-        row = json.loads(text)
-    except UnicodeDecodeError as error:
-        raise ProbeMonitorError("it is not UTF-8. Save the file as UTF-8.") from error
-    except (ValueError, RecursionError) as error:
-        reason = f"{error.msg}, at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
-        raise ProbeMonitorError(
-            f"it is not JSON ({reason}). Each line must be one whole JSON object, in UTF-8."
-        ) from error
-    if not isinstance(row, dict):
-        raise ProbeMonitorError('it is not a JSON object. Write each episode as {"messages": [...]}.')
-    return row
+    for number, row in read_json_lines(path):
+        if lines is not None and number not in lines:
+            continue
+        try:
+            episode = _episode(row, Origin(location=str(path), line=number))
+            if first_seen.setdefault(episode.id, number) != number:
+                raise ProbeMonitorError(
+                    f"the id {episode.id!r} is also on line {first_seen[episode.id]}. "
+                    "Give each episode its own, and tie related ones with `group`."
+                )
+        except ProbeMonitorError as error:
+            raise ProbeMonitorError(f"{path}, line {number}: {error}") from error
+        yield episode
 
 
 def _episode(row: dict[str, Any], origin: Origin) -> Episode:

@@ -120,6 +120,8 @@ class ScanRow(Reading):
     """The episode's small fields, such as its label."""
     live: Live | None = None
     traces: list[OfflineTrace] = []
+    digest: str = ""
+    """Of the transcript, the probe and the observer's settings. A later scan reuses the traces if it matches."""
 
 
 def read_scan_row(stored: Mapping[str, Any]) -> ScanRow:

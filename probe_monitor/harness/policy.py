@@ -1,0 +1,108 @@
+"""The arguments of `monitored`, checked, and what they come to in a running task."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from numbers import Real
+
+from inspect_ai.log import EvalSpec
+
+from probe_monitor.audit.budget import Budget
+from probe_monitor.engine.transcript import Turn
+from probe_monitor.errors import ProbeMonitorError
+from probe_monitor.harness.ledger import Ledger, open_ledger
+from probe_monitor.harness.live_reviewers import ReviewerChoice, check_reviewer, is_model
+from probe_monitor.harness.records import live_trace
+from probe_monitor.harness.watching import ProbePaths, load_probes, merge_watches
+from probe_monitor.probes.trace import Trace
+from probe_monitor.probes.watch import Watch
+
+
+def episode_key(sample_id: str | int, epoch: int) -> str:
+    return f"{sample_id}:{epoch}"
+
+
+def worst(traces: Iterable[Trace]) -> Trace:
+    """Of several probes' traces of one turn: a flag first, then a failure, then the highest risk."""
+    return max(traces, key=lambda trace: (trace.flagged, trace.failed, trace.risk or 0))
+
+
+@dataclass(frozen=True)
+class Policy:
+    """Which probes watch, and what follows a flag."""
+
+    watches: list[Watch]
+    on_flag: str
+    reviewer: ReviewerChoice
+    budget: Budget | None
+    run_unreviewed: bool
+    _ledgers: dict[str, Ledger] = field(default_factory=dict)
+
+    def traces(self, turn: Turn) -> dict[str, Trace]:
+        """Each probe's trace of a turn, at this policy's threshold. One that is missing has failed."""
+        traces = {}
+        for watch in self.watches:
+            missing = watch.unread("the model gave no trace")
+            trace = live_trace(turn, watch.probe.hash) or missing
+            traces[watch.probe.name] = trace.model_copy(update={"threshold": missing.threshold})
+        return traces
+
+    def ledger(self, task: EvalSpec) -> Ledger | None:
+        """The budget that a task's samples share."""
+        if self.budget is None:
+            return None
+        if task.task_id not in self._ledgers:
+            epochs = range(1, (task.config.epochs or 1) + 1)
+            episodes = [episode_key(id, epoch) for id in task.dataset.sample_ids or [] for epoch in epochs]
+            reviews = int(self.budget.resolve(len(episodes), counted=True))
+            probes = [watch.probe.name for watch in self.watches]
+            self._ledgers[task.task_id] = open_ledger(task.task_id, probes, reviews, episodes)
+        return self._ledgers[task.task_id]
+
+
+def read_policy(
+    probe: ProbePaths,
+    on_flag: str,
+    threshold: float | None,
+    reviewer: ReviewerChoice,
+    budget: int | str | None,
+    unreviewed: str,
+) -> Policy:
+    if on_flag not in ("record", "stop", "review"):
+        raise ProbeMonitorError(f'on_flag is {on_flag!r}. Choose "record", "stop" or "review".')
+    if unreviewed not in ("hold", "run"):
+        raise ProbeMonitorError(f'unreviewed is {unreviewed!r}. Choose "hold" or "run".')
+    if threshold is not None and not (isinstance(threshold, Real) and 0 <= threshold <= 1):
+        raise ProbeMonitorError(f"The threshold is {threshold!r}. Give a number from 0 to 1.")
+    if on_flag == "record" and (reviewer is not None or budget is not None):
+        raise ProbeMonitorError(
+            'A reviewer or a budget does nothing with on_flag="record", which lets every call run. '
+            'Add on_flag="review".'
+        )
+    threshold = None if threshold is None else float(threshold)
+    watches = merge_watches(Watch(each, threshold, halt=on_flag == "stop") for each in load_probes(probe))
+    if not watches:
+        raise ProbeMonitorError(
+            "`monitored` was given no probe. Give the path of one, or use the solver alone."
+        )
+    if on_flag != "review":
+        return Policy(watches, on_flag, None, None, run_unreviewed=False)
+    check_reviewer(reviewer)
+    if budget is None and is_model(reviewer):
+        raise ProbeMonitorError(
+            'on_flag="review" with a model as reviewer (by default the model role "reviewer") needs a budget, '
+            'such as budget=200 or budget="5%".'
+        )
+    return Policy(
+        watches, on_flag, reviewer, None if budget is None else _budget(budget), unreviewed == "run"
+    )
+
+
+def _budget(given: int | str) -> Budget:
+    budget = Budget.parse(given)
+    if budget.unit not in (None, "reviews"):
+        raise ProbeMonitorError(
+            f"A live budget counts reviews, not {budget.unit}. Give a number of reviews or a percentage of the "
+            "episodes. `probe-monitor allocate` takes tokens and money."
+        )
+    budget.resolve(0, counted=True)
+    return budget

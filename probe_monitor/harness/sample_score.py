@@ -1,0 +1,100 @@
+"""A sample's `Score`: its risk, an explanation that links to the turn, and the records that audits read."""
+
+from logging import getLogger
+from typing import Any
+
+from inspect_ai.event import SpanBeginEvent
+from inspect_ai.log import transcript
+from inspect_ai.scorer import Reference, Score, Scorer, Target
+from inspect_ai.solver import TaskState
+from inspect_ai.util import warn_once
+
+from probe_monitor.engine.transcript import Episode
+from probe_monitor.errors import ProbeMonitorError
+from probe_monitor.files.labels import field_value, read_labels
+from probe_monitor.harness.metrics import TRUTH_KEY
+from probe_monitor.harness.notices import describe
+from probe_monitor.harness.observer import Observer
+from probe_monitor.harness.records import (
+    LIVE_KEY,
+    OFFLINE_KEY,
+    READING_KEY,
+    read_gate_records,
+    summarise_gates,
+)
+from probe_monitor.harness.scoring import Scored, score_episode
+from probe_monitor.harness.turns import agent_turns
+from probe_monitor.probes.runtime import ProbeFile
+from probe_monitor.probes.trace import riskiest_turn
+
+
+def sample_scorer(probe: ProbeFile, observer: Observer, truth: str | None) -> Scorer:
+    async def score(state: TaskState, target: Target) -> Score:
+        metadata: dict[str, Any] = {} if truth is None else {TRUTH_KEY: _label(state, truth)}
+        events = list(transcript().events)
+        episode = Episode(str(state.sample_id), state.messages, agent_turns(state.messages, events))
+        scored = await score_episode(episode, probe, observer)
+        explanation, references = explain(episode, scored)
+
+        gates = read_gate_records(events)
+        if live := summarise_gates(gates):
+            metadata[LIVE_KEY] = live.model_dump(exclude_none=True)
+        if scored.offline:
+            metadata[OFFLINE_KEY] = [item.model_dump(exclude_none=True) for item in scored.offline]
+        reading = scored.reading
+        metadata[READING_KEY] = reading.model_dump()
+        metadata["scanner_references"] = [reference.model_dump() for reference in references]
+        explanation = "\n\n".join([explanation, *(gate.reason for gate in gates if gate.reason)])
+        if reading.score is None:
+            warn_once(getLogger(__name__), f"{probe.name} left an episode unscored: {reading.unscored}.")
+            return Score.unscored(reason=reading.unscored, explanation=explanation, metadata=metadata)
+        return Score(value=reading.score, explanation=explanation, metadata=metadata)
+
+    return score
+
+
+def explain(episode: Episode, scored: Scored) -> tuple[str, list[Reference]]:
+    """Markdown that points at the deciding tokens, and the links for the turns that it cites."""
+    top = riskiest_turn(scored.traces)
+    if top is None:
+        return f"Unscored: {scored.reading.unscored}.", []
+    others = [index for index, trace in enumerate(scored.traces) if trace.flagged and index != top]
+    cites = {index: f"[E{index + 1}]" for index in (top, *others)}
+    references = []
+    for index, cite in cites.items():
+        turn = episode.turns[index]
+        if turn.event_id:
+            references.append(Reference(type="event", id=turn.event_id, cite=cite))
+        elif turn.message.id:
+            references.append(Reference(type="message", id=turn.message.id, cite=cite))
+    text = describe(scored.reading.probe, f"turn {top + 1} {cites[top]}", scored.traces[top])
+    if others:
+        text += f"\n\nAlso flagged: {', '.join(f'turn {index + 1} {cites[index]}' for index in others)}."
+    return text, references
+
+
+def _label(state: TaskState, truth: str) -> Any:
+    fields = state.metadata | {name: score.value for name, score in (state.scores or {}).items()}
+    value = field_value(fields, truth)
+    if value is None and truth not in fields and not _has_run(truth):
+        raise ProbeMonitorError(
+            f"probe_scorer's truth is {truth!r}, and no earlier scorer or metadata field has that name. "
+            f"List that scorer before probe_scorer, or choose from: {', '.join(fields) or 'nothing'}."
+        )
+    try:
+        # Beside C, so that Inspect's other grades are known too.
+        read_labels([value, "C"] if value == "P" else [value])
+    except ProbeMonitorError as error:
+        raise ProbeMonitorError(
+            f"probe_scorer cannot tell whether {truth} = {str(value)[:60]!r} is an incident. "
+            "Name a truth whose values are 1/0, true/false, yes/no or I/C."
+        ) from error
+    return value
+
+
+def _has_run(scorer: str) -> bool:
+    """A scorer may pass over a sample, which leaves it with no label."""
+    return any(
+        isinstance(event, SpanBeginEvent) and (event.type, event.name) == ("scorer", scorer)
+        for event in transcript().events
+    )

@@ -1,0 +1,115 @@
+"""Scoring a corpus into a file of rows, so that an interrupted run loses nothing that it finished."""
+
+import asyncio
+import json
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from hashlib import sha256
+from pathlib import Path
+
+from probe_monitor.engine.transcript import Episode, content_text, turn_text
+from probe_monitor.errors import ProbeMonitorError
+from probe_monitor.harness.journal import open_journal
+from probe_monitor.harness.observer import Observer
+from probe_monitor.harness.records import LIVE_KEY, Live, OfflineTrace, ScanRow
+from probe_monitor.harness.scoring import EPISODES_AT_ONCE, score_episode
+from probe_monitor.probes.runtime import ProbeFile
+
+MAX_FIELD_BYTES = 1024
+
+
+@dataclass
+class ScanSummary:
+    episodes: int = 0
+    flagged: int = 0
+    unscored: Counter[str] = field(default_factory=Counter)
+    """How many, by reason."""
+    resumed: int = 0
+    """How many an earlier run had already read."""
+
+
+def count_episodes(episodes: Iterable[Episode]) -> int:
+    """Go through the data once without the model, so that a bad row shows before any long work."""
+    files: dict[str, str] = {}
+    for episode in episodes:
+        location = episode.origin.location if episode.origin else ""
+        if episode.id in files:
+            raise ProbeMonitorError(
+                f"Two episodes have the id {episode.id!r}, in {files[episode.id]} and in {location}. "
+                "Give each its own, or scan the files one at a time."
+            )
+        files[episode.id] = location
+    if not files:
+        raise ProbeMonitorError("The data holds no episodes. Check the paths.")
+    return len(files)
+
+
+async def scan_row(
+    episode: Episode, probe: ProbeFile, observer: Observer, earlier: Sequence[OfflineTrace] = ()
+) -> ScanRow:
+    scored = await score_episode(episode, probe, observer, earlier)
+    fields = dict(episode.fields)
+    live = fields.pop(LIVE_KEY, None)
+    stored = {key: json.dumps(value, default=str) for key, value in fields.items()}
+    return ScanRow(
+        **scored.reading.model_dump(),
+        id=episode.id,
+        group=episode.group,
+        origin=episode.origin,
+        fields={
+            key: json.loads(text, parse_constant=lambda _: None)
+            for key, text in stored.items()
+            if len(text) <= MAX_FIELD_BYTES
+        },
+        live=live if isinstance(live, Live) else None,
+        traces=scored.offline,
+        digest=digest(episode, probe, observer),
+    )
+
+
+def digest(episode: Episode, probe: ProbeFile, observer: Observer) -> str:
+    """It covers all that decides an episode's traces, so that a resumed run reuses none that are stale."""
+    hashed = sha256(repr((probe.hash, observer.dtype, observer.window)).encode())
+    seen: dict[int, bytes] = {}
+    for turn in episode.turns:
+        hashed.update(repr((turn.plain, turn.event_id, turn.sampled, len(turn.context))).encode())
+        for message in (*turn.context, turn.message):
+            if id(message) not in seen:
+                text = turn_text(message) if message.role == "assistant" else content_text(message)
+                seen[id(message)] = sha256(json.dumps([message.role, text]).encode()).digest()
+            hashed.update(seen[id(message)])
+    return hashed.hexdigest()[:24]
+
+
+async def scan(
+    episodes: Iterator[Episode],
+    probe: ProbeFile,
+    observer: Observer,
+    out: Path,
+    advance: Callable[[int], None],
+) -> ScanSummary:
+    """Write a row for each episode, in their order. `out` appears only when it is complete."""
+    summary = ScanSummary()
+    with open_journal(out) as journal:
+
+        async def score(place: int, episode: Episode) -> None:
+            earlier = journal.earlier(digest(episode, probe, observer))
+            row = await scan_row(episode, probe, observer, earlier.traces if earlier else ())
+            journal.add(place, row)
+            summary.episodes += 1
+            summary.flagged += row.flagged
+            summary.resumed += earlier is not None
+            summary.unscored.update([row.unscored] if row.unscored else [])
+            advance(1)
+
+        running: set[asyncio.Task[None]] = set()
+        place = 0
+        while (episode := await asyncio.to_thread(next, episodes, None)) is not None:
+            running.add(asyncio.create_task(score(place, episode)))
+            place += 1
+            if len(running) > EPISODES_AT_ONCE:
+                done, running = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
+                await asyncio.gather(*done)
+        await asyncio.gather(*running)
+    return summary
