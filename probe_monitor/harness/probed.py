@@ -45,8 +45,6 @@ class ProbedAPI(WatchedAPI):
         config: GenerateConfig,
         watches: list[Watch],
     ) -> tuple[ModelOutput, dict[str, Trace]]:
-        for watch in watches:
-            await self.check(watch.probe)
         return await (await self._model()).generate(input, tools, tool_choice, config, watches)
 
     async def tokenize(self, text: str) -> list[int]:
