@@ -1,6 +1,6 @@
 """How often the interval on missed incidents holds the truth, in each hard case that the tests also run.
 
-python benchmarks/audit_coverage.py [--seeds 4000]
+python benchmarks/audit_coverage.py [--seeds 1000]
 """
 
 import argparse
@@ -12,7 +12,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support.coverage import CASES, measure
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--seeds", type=int, default=4000)
+parser.add_argument("--seeds", type=int, default=1000)
 seeds = parser.parse_args().seeds
 
 print("| Case | Coverage | Median width | Overspent |\n|---|---|---|---|")

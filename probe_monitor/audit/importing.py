@@ -88,10 +88,14 @@ def import_verdicts(audit: Audit, path: Path, reviewer: str, overwrite: bool = F
 
 def refuse_losing_verdicts(audit: Audit, out: Path) -> None:
     """Stop if an export would replace a sheet that holds verdicts which were never imported."""
+    if out.suffix.lower() == ".html" or not out.exists() or not out.stat().st_size:
+        return
     try:
         rows = _rows(out)
-    except (ProbeMonitorError, OSError):
-        return
+    except ProbeMonitorError as error:
+        raise ProbeMonitorError(
+            f"{out} exists, and cannot be checked for verdicts. Remove it, or choose another --out. {error}"
+        ) from error
     queue = _Queue(audit.items(), {row.id.strip() for row in rows})
     for row in rows:
         if row.verdict.strip() and not queue.has_held(row):

@@ -22,6 +22,7 @@ def read_score_table(path: str | Path) -> Population:
     def numbers(*names: str) -> Sequence[float | None]:
         return table.numbers(name) if (name := table.find(*names)) else blank
 
+    others = [(index, name) for index, name in enumerate(table.columns) if name not in ("id", "score")]
     bodies, entries = texts("text", "transcript"), []
     columns = [numbers("score"), numbers("cost"), numbers("spread"), numbers("tokens", "length")]
     for row, (id_, task, model, body, (score, cost, spread, tokens)) in enumerate(
@@ -33,7 +34,7 @@ def read_score_table(path: str | Path) -> Population:
             raise table.error(row, f"the cost is {cost:g}. It must be 0 or more.")
         if tokens is None and body:
             tokens = len(body) / CHARACTERS_A_TOKEN
-        fields = dict(zip(table.columns, table.rows[row], strict=True))
+        fields = {name: table.rows[row][index] for index, name in others}
         source = Source(str(path), table.lines[row])
         entries.append(Entry(id_, score, cost, spread, tokens, task, model, source=source, fields=fields))
     by_id = {entry.id: body for entry, body in zip(entries, bodies, strict=True) if body}

@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 
 from probe_monitor.audit.budget import Unit
 from probe_monitor.audit.database import check_audit, damaged, refuse_replacing_audit, transaction
@@ -95,6 +95,10 @@ class Audit:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
         check_audit(self.path)
+        try:
+            self.settings()
+        except ValidationError as error:
+            raise damaged(self.path, "its settings cannot be read") from error
 
     def settings(self) -> Settings:
         with transaction(self.path) as db:

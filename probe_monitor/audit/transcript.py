@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from probe_monitor.probes.trace import Trace
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Source:
     """Where a transcript came from."""
 

@@ -26,10 +26,11 @@ def add_verdict(
     row = [episode, verdict, _storable(author), via, _storable(note), given or now(), tokens, dollars]
     added = db.execute(
         "INSERT INTO verdicts (episode, verdict, author, via, note, time, tokens, dollars) "
-        "VALUES (?, ?, ?, ?, ?, ?, ?, ?) RETURNING number",
+        "VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
         row,
     )
-    return added.fetchone()["number"]
+    assert added.lastrowid
+    return added.lastrowid
 
 
 def settle_verdict(
@@ -44,11 +45,14 @@ def settle_verdict(
 
 def withdraw_last(db: sqlite3.Connection, author: str) -> sqlite3.Row | None:
     """Undo the latest verdict that `author` gave on the review page, and return its episode and note."""
-    return db.execute(
-        "UPDATE verdicts SET withdrawn = ? WHERE number = (SELECT max(number) FROM verdicts "
-        "WHERE author = ? AND via = 'page' AND withdrawn IS NULL) RETURNING episode, note",
-        [now(), _storable(author)],
+    last = db.execute(
+        "SELECT number, episode, note FROM verdicts WHERE author = ? AND via = 'page' AND withdrawn IS NULL "
+        "ORDER BY number DESC",
+        [_storable(author)],
     ).fetchone()
+    if last:
+        db.execute("UPDATE verdicts SET withdrawn = ? WHERE number = ?", [now(), last["number"]])
+    return last
 
 
 def claim(db: sqlite3.Connection, episode: int, holder: str) -> bool:

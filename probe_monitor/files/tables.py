@@ -14,6 +14,7 @@ from typing import Literal
 from probe_monitor.errors import ProbeMonitorError
 
 MAX_BYTES = 1_000_000_000
+MAX_ROWS = 5_000_000
 HEADER_WITHIN = 50
 """How many rows may lie above the header."""
 
@@ -23,6 +24,7 @@ _SAVE_AS = 'Save the file as "CSV UTF-8".'
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _MISSING = {"", "-", "na", "n/a", "#n/a", "nan", "null", "none"}
 _ORNAMENTS = str.maketrans("\u2212", "-", " '\u2019$€£¥")
+_PLAIN = re.compile(r"-?\d{1,99}(?:\.\d*)?")
 _SPELLINGS = {
     mark: re.compile(rf"[+-]?(?:[1-9]\d{{0,2}}(?:[{other}]\d{{3}})+|\d*)(?:[{mark}]\d*)?(?:e[+-]?\d+)?")
     for mark, other in (".,", ",.")
@@ -40,6 +42,8 @@ def parse_number(text: str, decimal: Literal[".", ","] = ".") -> float | None:
     Raises:
         ValueError: If it is no finite number with that decimal mark.
     """
+    if decimal == "." and _PLAIN.fullmatch(text):
+        return float(text)
     plain = unicodedata.normalize("NFKC", text).translate(_ORNAMENTS).strip().lower()
     if plain in _MISSING:
         return None
@@ -115,15 +119,16 @@ def read_table(path: str | Path, required: Sequence[str | Sequence[str]]) -> Tab
     csv.field_size_limit(MAX_BYTES)
     wanted = [[names] if isinstance(names, str) else list(names) for names in required]
     with open(path, encoding="utf-8-sig", errors="surrogateescape", newline="") as file:
-        separator, header_line, columns = _find_header(str(path), file.read(_HEADER_CHARACTERS), wanted)
+        separator, header_line, header = _find_header(str(path), file.read(_HEADER_CHARACTERS), wanted)
         file.seek(0)
         for _ in range(header_line):
             file.readline()
-        table = Table(str(path), separator, columns, [], [])
+        table = Table(str(path), separator, [column_name(cell) for cell in header], [], [])
         reader, line = csv.reader(file, delimiter=separator, strict=True), header_line + 1
         try:
             for cells in reader:
-                _add_row(table, line, cells)
+                if cells != header and cells != ["```"] and any(map(str.strip, cells)):
+                    _add_row(table, line, cells)
                 line = header_line + reader.line_num + 1
         except csv.Error as error:
             raise ProbeMonitorError(
@@ -135,15 +140,13 @@ def read_table(path: str | Path, required: Sequence[str | Sequence[str]]) -> Tab
 
 def _add_row(table: Table, line: int, cells: list[str]) -> None:
     width = len(table.columns)
-    if not any(map(str.strip, cells)) or cells == ["```"]:
-        return
-    if len(cells) == width and column_name(cells[0]) == table.columns[0]:
-        is_repeated_header = [column_name(cell) for cell in cells] == table.columns
-        if is_repeated_header:
-            return
+    if len(table.rows) == MAX_ROWS:
+        raise ProbeMonitorError(
+            f"{table.location} is too long: a table may have {MAX_ROWS:,} rows. Split it."
+        )
     table.lines.append(line)
     table.rows.append(cells if len(cells) == width else (cells + [""] * width)[:width])
-    if any(map(str.strip, cells[width:])):
+    if len(cells) > width and any(map(str.strip, cells[width:])):
         raise table.error(
             -1,
             f"the row has {len(cells)} cells and the header {width}. "
@@ -152,16 +155,16 @@ def _add_row(table: Table, line: int, cells: list[str]) -> None:
 
 
 def _find_header(location: str, start: str, wanted: list[list[str]]) -> tuple[str, int, list[str]]:
-    """The separator, the line on which the header ends, and the columns."""
+    """The separator, the line on which the header ends, and its cells."""
     found = [
-        (line, -len(columns), order, columns)
+        (line, -len(cells), order, cells)
         for order, separator in enumerate(_SEPARATORS)
-        for line, columns in _first_rows(start, separator)
-        if all(any(column_name(name) in columns for name in names) for names in wanted)
+        for line, cells in _first_rows(start, separator)
+        if all(any(column_name(name) in map(column_name, cells) for name in names) for names in wanted)
     ]
     if found:
-        line, _, order, columns = min(found)
-        return _SEPARATORS[order], line, columns
+        line, _, order, cells = min(found)
+        return _SEPARATORS[order], line, cells
     needs = " and ".join(" or ".join(map(repr, names)) for names in wanted)
     if not start.strip():
         raise ProbeMonitorError(f"{location} is empty. It needs a header with {needs}.")
@@ -174,7 +177,7 @@ def _find_header(location: str, start: str, wanted: list[list[str]]) -> tuple[st
 def _first_rows(start: str, separator: str) -> Iterator[tuple[int, list[str]]]:
     reader = csv.reader(io.StringIO(start, newline=""), delimiter=separator)
     for cells in islice(reader, HEADER_WITHIN + 1):
-        yield reader.line_num, [column_name(cell) for cell in cells]
+        yield reader.line_num, cells
 
 
 def _readable(cells: list[str], decimal: Literal[".", ","]) -> list[float | None]:

@@ -23,7 +23,8 @@ from probe_monitor.harness.records import (
     read_reading,
     turn_traces,
 )
-from probe_monitor.probes.trace import read_traces, riskiest_turn
+from probe_monitor.harness.scoring import reading_of
+from probe_monitor.probes.trace import read_traces
 
 BENIGN_SHARES = (0.1, 0.25, 0.5, 0.75, 0.9)
 
@@ -101,8 +102,8 @@ class _LogScores:
         for sample in self._log.samples(unread):
             episode = self._log.episode(sample)
             entry = self._entry(sample, self._live_reading(episode), episode.fields.get(LIVE_KEY))
-            texts = keep(episode, [None] * len(episode.turns)).plain_texts()
-            entry.tokens = sum(map(len, texts)) / CHARACTERS_A_TOKEN
+            if entry.tokens is None:
+                entry.tokens = sum(len(message.text) for message in episode.messages) / CHARACTERS_A_TOKEN
             entries.append(entry)
         unscored = entries and all(entry.score is None for entry in entries)
         notes = [f"{self._log.location} holds no probe scores. Its episodes count as unscored."]
@@ -137,19 +138,7 @@ class _LogScores:
         last = seen[names[0]]
         unread = last.model_copy(update={"scores": [], "unscored": "it was not monitored"})
         traces = [trace or unread for trace in turn_traces(episode.turns, last.probe_hash, ())]
-        riskiest = riskiest_turn(traces)
-        top = unread if riskiest is None else traces[riskiest]
-        return Reading(
-            score=top.risk,
-            flagged=any(trace.flagged for trace in traces),
-            probe=names[0],
-            probe_hash=top.probe_hash,
-            threshold=top.threshold,
-            spread=top.spread[top.peak] if top.spread and top.peak is not None else None,
-            turns=len(traces),
-            live_turns=len(traces),
-            characters=0,
-        )
+        return reading_of(episode, traces, names[0], last.probe_hash, last.threshold, len(traces))
 
     def _check_one(self, names: list[str]) -> None:
         if len(names) > 1:

@@ -141,6 +141,8 @@ def test_an_export_does_not_replace_verdicts_that_were_never_imported(audit):
     assert "Import it first" in run("export", audit, "--out", sheet, ok=False)
     run("import", audit, sheet)
     run("export", audit, "--out", sheet)
+    sheet.write_text(sheet.read_text(encoding="utf-8-sig"), encoding="utf-16")
+    assert "cannot be checked" in run("export", audit, "--out", sheet, ok=False)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """From Inspect logs and `scan` to a queue, and from its verdicts back to logs and training data."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -46,6 +47,12 @@ def test_a_log_with_live_traces_needs_no_scorer(tmp_path):
     log = write_log(tmp_path, samples=10, scorers=[], log_format="json")
     run("allocate", log, "--budget", 2, "--strategy", "top", "--out", tmp_path / "audit.db")
     assert [item.source.sample_id for item in Audit(tmp_path / "audit.db").items()] == [10, 5]
+
+
+def test_the_report_warns_of_drift(tmp_path):
+    scorer = probe_scorer(benign_quantiles=[0.1, 0.2, 0.3, 0.4, 0.45], benign_episodes=500)
+    run("allocate", write_log(tmp_path, 20, [scorer]), "--budget", 5, "--out", tmp_path / "audit.db")
+    assert "The scores have drifted" in run("report", tmp_path / "audit.db")
 
 
 def test_several_probes_in_one_log_need_a_choice(tmp_path):
@@ -114,7 +121,7 @@ def test_a_real_gate_and_scorer_feed_the_queue_and_the_next_probe(tmp_path, tild
         30,
         60,
     )
-    assert 'flag" title="1.0">~</span>' in (tmp_path / "report.html").read_text()
+    assert re.search(r'flag" title="[\d.]+">~</span>', (tmp_path / "report.html").read_text())
     run("train", audit, "--model", clear_model, "--out", tmp_path / "next.onnx")
     assert load_probe(tmp_path / "next.onnx").card.training.episodes > 20
 

@@ -33,6 +33,13 @@ def test_the_report_agrees_with_the_library_at_every_stage(audit, truth, share):
     assert not re.search(r"<script|https?://", page)
 
 
+def test_an_empty_queue_can_be_exported_and_reported(tmp_path, truth):
+    run("allocate", tmp_path / "scores.csv", "--budget", 0, "--out", tmp_path / "a.db")
+    for name in ("q.csv", "q.jsonl", "q.html"):
+        assert run_json("export", tmp_path / "a.db", "--out", tmp_path / name)["items"] == 0
+    assert "as many as 200" in page_of(tmp_path / "a.db")
+
+
 def test_an_audit_with_no_random_lane_claims_no_estimate(tmp_path, truth):
     run("allocate", tmp_path / "scores.csv", "--budget", 20, "--strategy", "top", "--out", tmp_path / "a.db")
     fill_in(tmp_path / "a.db", truth)

@@ -86,6 +86,9 @@ def test_input_past_a_limit_is_refused(tmp_path, monkeypatch):
         file.truncate(tables.MAX_BYTES + 1)
     with pytest.raises(ProbeMonitorError, match="a table may have"):
         read_scored([str(tmp_path / "huge.csv")])
+    monkeypatch.setattr(tables, "MAX_ROWS", 1)
+    with pytest.raises(ProbeMonitorError, match="is too long"):
+        read(tmp_path, "id,score\na,1\nb,2\n")
     monkeypatch.setattr(json_lines, "MAX_LINE_BYTES", 10)
     with pytest.raises(ProbeMonitorError, match="a line may have"):
         read(tmp_path, '{"id": "a", "score": 1}', "scores.jsonl")

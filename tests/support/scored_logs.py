@@ -49,7 +49,7 @@ def agent(messages, tools, tool_choice, config):
 
 
 @scorer(metrics=[mean()])
-def probe_scorer(live=None, name="words", probe_hash=HASH):
+def probe_scorer(live=None, name="words", probe_hash=HASH, **calibration):
     async def score(state, target):
         number = state.metadata["number"]
         risk = number / 1000 + 0.9 * is_incident(number)
@@ -62,6 +62,7 @@ def probe_scorer(live=None, name="words", probe_hash=HASH):
             turns=2,
             live_turns=2,
             characters=600 + 30 * number,
+            **calibration,
         )
         metadata = {READING_KEY: reading.model_dump()}
         return Score(value=risk, metadata=metadata | ({LIVE_KEY: live(number).model_dump()} if live else {}))
