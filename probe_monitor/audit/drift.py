@@ -28,7 +28,7 @@ def find_drift(scores: NDArray[np.float64], probe: ProbeNote | None, incident_ra
     """A gap at one of the calibration's quantiles that neither chance nor incidents explain.
 
     This is the two-sample Kolmogorov-Smirnov bound, widened for a share `incident_rate` of the episodes
-    that may score anywhere.
+    that may score higher.
     """
     scores = scores[~np.isnan(scores)]
     if not probe or not probe.benign_quantiles or not probe.benign_episodes or not len(scores):
@@ -36,8 +36,7 @@ def find_drift(scores: NDArray[np.float64], probe: ProbeNote | None, incident_ra
     chance = math.sqrt(math.log(2 / FALSE_WARNINGS) / 2 * (1 / len(scores) + 1 / probe.benign_episodes))
 
     def excess(below: float, score: float) -> float:
-        fewest = below * (1 - incident_rate)
-        return max(fewest - (scores <= score).mean(), (scores < score).mean() - fewest - incident_rate)
+        return max(below * (1 - incident_rate) - (scores <= score).mean(), (scores < score).mean() - below)
 
     below, score = max(probe.benign_quantiles.items(), key=lambda quantile: excess(*quantile))
     if excess(below, score) <= max(chance, SMALLEST_SHIFT):
