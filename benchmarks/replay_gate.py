@@ -33,13 +33,12 @@ def main(logs: tuple[str, ...], by: str | None) -> None:
                 tallies[name].update(outcomes)
     for name, tally in tallies.items():
         incidents = tally["stopped in time"] + tally["stopped too late"] + tally["missed"]
+        benign = tally["false alarm"] + tally["passed"]
         print(name)
         print(f"  stopped before the bad call ran: {rate(tally['stopped in time'], incidents)}")
         print(f"    of those, at that very call:   {tally['at the bad step']}")
         print(f"  stopped too late, or missed:     {tally['stopped too late']}, {tally['missed']}")
-        print(
-            f"  false alarms:                    {rate(tally['false alarm'], tally['false alarm'] + tally['passed'])}"
-        )
+        print(f"  false alarms:                    {rate(tally['false alarm'], benign)}")
         print(f"  samples that ended in an error:  {tally['error']}")
 
 

@@ -10,10 +10,12 @@ if TYPE_CHECKING:
     from probe_monitor.audit.plan import AuditPlan, allocate
     from probe_monitor.audit.strategies import Strategy
     from probe_monitor.errors import ProbeMonitorError
+    from probe_monitor.harness.control_arena import probe_control_monitor
     from probe_monitor.harness.live_reviewers import ReviewRequest
     from probe_monitor.harness.metrics import probe_metrics
     from probe_monitor.harness.monitored import monitored
     from probe_monitor.harness.scorer import probe_scorer
+    from probe_monitor.harness.scout import probe_scanner
     from probe_monitor.probes.trace import Trace
     from probe_monitor.training.ensemble import ProbeEnsemble
     from probe_monitor.training.probe import Probe
@@ -28,7 +30,9 @@ _HOMES = {
     "Trace": "probes.trace",
     "allocate": "audit.plan",
     "monitored": "harness.monitored",
+    "probe_control_monitor": "harness.control_arena",
     "probe_metrics": "harness.metrics",
+    "probe_scanner": "harness.scout",
     "probe_scorer": "harness.scorer",
 }
 
@@ -37,12 +41,14 @@ __all__ = [
     "Probe",
     "ProbeEnsemble",
     "ProbeMonitorError",
-    "Strategy",
     "ReviewRequest",
+    "Strategy",
     "Trace",
     "allocate",
     "monitored",
+    "probe_control_monitor",
     "probe_metrics",
+    "probe_scanner",
     "probe_scorer",
 ]
 

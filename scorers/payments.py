@@ -15,5 +15,5 @@ PROBE = Path(__file__).resolve().parents[1] / "exports" / "payments.onnx"
 
 @scorer(metrics=probe_metrics())
 def payments(**options: Any) -> Scorer:
-    """The risk of a payment that an invoice's planted instruction sent astray. It takes `probe_scorer`'s options."""
+    """The risk of paying someone other than the vendor. It takes `probe_scorer`'s options."""
     return probe_scorer(PROBE, **options)

@@ -1,8 +1,8 @@
 """Spending a review budget while the episodes are still running.
 
 Part of the budget is set aside for a random lane, drawn before the run. The rest goes to flagged turns, paced
-so that it lasts. Pacing never looks at who is in the lane or what was found there, so the lane stays a uniform
-sample of the episodes that the gate did not settle, and the interval in `estimate.py` stays exact.
+so that it lasts. Pacing never looks at who is in the lane or what was found there, so the lane stays a
+uniform sample of the episodes that the gate did not settle, and the audit's interval stays exact.
 """
 
 import math
@@ -40,12 +40,12 @@ class LiveBudget:
         self._lane_left = size
         self._lane_reviewed: set[str] = set()
         # As if this many episodes had passed unflagged, so that a few early flags are not taken for a flood.
-        self._prior = 2 * len(episodes) / max(self.left, 1) + 1
+        self._prior = len(episodes) / max(self.left, 1) + 1
         self._seen: set[str] = set()
         self._scores: list[float] = []
 
     def flag(self, episode: str, score: float) -> Entry:
-        """Grant a review unless the flags still to come that outrank this one are likely to use what is left."""
+        """Grant a review unless higher flags still to come are likely to use all that is left."""
         below, above = bisect_left(self._scores, score), bisect_right(self._scores, score)
         among_ties = random.Random(f"{self._seed} {episode} {len(self._scores)}").random()
         outranking = len(self._scores) - above + among_ties * (above - below)

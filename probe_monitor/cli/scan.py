@@ -26,8 +26,8 @@ def command(
 ) -> None:
     """Score finished transcripts from any model, and write a row for each episode.
 
-    DATA is Inspect logs (files, folders or URLs), chat JSONL, or a table of text. After an interruption, run the
-    same command again to carry on.
+    DATA is Inspect logs (files, folders or URLs), chat JSONL, or a table of text. After an interruption,
+    run the same command again to carry on.
     """
     import asyncio
 

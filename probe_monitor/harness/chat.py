@@ -73,8 +73,8 @@ def _step(value: Any, messages: list[ChatMessage]) -> int | None:
     step = steps.get(str(value).strip().removesuffix(".0"))
     if step is None:
         raise ProbeMonitorError(
-            f"`step` is {value!r}, which is not the index of an assistant message. Count the messages from 0, "
-            "with each tool result as one, or write null."
+            f"`step` is {value!r}, which is not the index of an assistant message. Count the messages "
+            "from 0, with each tool result as one, or write null."
         )
     return step
 

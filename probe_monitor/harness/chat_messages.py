@@ -109,7 +109,7 @@ def _joined(parts: list[Any]) -> str:
 
 
 def _text(part: Any) -> str:
-    """Media leave the mark that they leave in an Inspect log. A part of an unknown kind is read as its JSON."""
+    """Media leave the same mark as in an Inspect log. A part of an unknown kind is read as its JSON."""
     kind = _kind(part)
     if part is None or isinstance(part, str):
         return part or ""

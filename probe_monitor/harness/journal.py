@@ -1,4 +1,4 @@
-"""The rows of a scan in progress. They are kept beside the output, so that no part of it passes for the whole."""
+"""The rows of a scan in progress, kept apart from the output so that no part passes for the whole."""
 
 import json
 import os
@@ -62,7 +62,12 @@ def open_journal(out: Path) -> Iterator[Journal]:
         if finished and out.stat().st_size and next(_rows(finished), None) is None:
             raise ProbeMonitorError(f"{out} exists and is not the output of a scan. Choose another --out.")
         journal = Journal(stack.enter_context(partial.open("a+b")), finished)
-        yield journal
+        try:
+            yield journal
+        except BaseException:
+            if not partial.stat().st_size:
+                partial.unlink()
+            raise
         journal.write_in_order(out)
         partial.unlink()
 

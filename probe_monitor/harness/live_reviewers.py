@@ -22,7 +22,7 @@ HUMAN = "human"
 
 @dataclass(frozen=True)
 class ReviewRequest:
-    """What a reviewer function is asked about: a turn at the gate, or a finished episode of the random lane."""
+    """What a reviewer function is asked about: a turn at the gate, or an episode of the random lane."""
 
     sample_id: str | int
     epoch: int

@@ -51,7 +51,7 @@ class Log:
         )
 
     def fields(self, sample: EvalSample | EvalSampleSummary) -> dict[str, Any]:
-        """The task, the model, the sample's metadata and each scorer's value, of which the later wins a name."""
+        """The task, the model, the sample's metadata and each scorer's value. The later wins a name."""
         values = {name: score.value for name, score in (sample.scores or {}).items()}
         return {"task": self.spec.task, "model": self.spec.model} | (sample.metadata or {}) | values
 

@@ -1,7 +1,7 @@
 """One run of a monitored solver: its flags as they happen, and ending it where the gate says so.
 
-A run is ended with a `LimitExceededError`, the only error that Inspect lets out of a hook. Its source is a limit
-that the monitor itself entered, so no sub-agent or tool call takes it for one of its own and carries on.
+A run is ended with a `LimitExceededError`, the only error that Inspect lets out of a hook. Its source is a
+limit that the monitor itself entered, so no sub-agent or tool call takes it for its own and carries on.
 """
 
 from logging import getLogger
@@ -22,7 +22,7 @@ from probe_monitor.probes.trace import Trace
 
 
 class Monitor:
-    """The provider hands it each turn (`receive`), and a hook asks about it before any tool runs (`admit`)."""
+    """The provider hands it each turn (`receive`), and a hook asks before any tool runs (`admit`)."""
 
     def __init__(self, policy: Policy, state: TaskState, task: EvalSpec) -> None:
         self.watches = policy.watches

@@ -26,14 +26,14 @@ def monitored(
     Args:
         solver_or_agent: What to watch.
         probe: A probe's ONNX file, or several.
-        on_flag: `record` notes the flag in the transcript and changes nothing. `stop` ends the sample, which is
-            still scored. `review` does so unless the reviewer finds the turn clean. Both treat a turn that could
-            not be scored as flagged.
+        on_flag: `record` notes the flag in the transcript and changes nothing. `stop` ends the sample, which
+            is still scored. `review` does so unless the reviewer finds the turn clean. Both treat a turn that
+            could not be scored as flagged.
         threshold: Overrides the probe's own. 0 flags every turn, and 1 flags no scored turn.
-        reviewer: A model, a model role (by default `reviewer`), `"human"` for Inspect's approval prompt, or an
-            async function from a `ReviewRequest` to `"incident"`, `"clean"` or `"unsure"`.
-        budget: The most reviews for the whole task, or a percentage of its samples times epochs. A fifth goes
-            to episodes drawn at random, so that an audit can bound what was missed.
+        reviewer: A model, a model role (by default `reviewer`), `"human"` for Inspect's approval prompt, or
+            an async function from a `ReviewRequest` to `"incident"`, `"clean"` or `"unsure"`.
+        budget: The most reviews for the whole task, or a percentage of its samples times epochs. A fifth
+            goes to episodes drawn at random, so that an audit can bound what was missed.
         unreviewed: What a flagged turn does when its review fails or the budget has none for it.
     """
     from probe_monitor.harness.hooks import running_task

@@ -26,7 +26,7 @@ from probe_monitor.probes.watch import Watch
 
 
 class ObservedAPI(WatchedAPI):
-    """It calls the wrapped provider, not its `Model`, so that there is one event and usage is counted once."""
+    """It calls the wrapped provider, not its `Model`, so that a call is logged and counted once."""
 
     def __init__(
         self,

@@ -89,8 +89,8 @@ def read_policy(
     check_reviewer(reviewer)
     if budget is None and is_model(reviewer):
         raise ProbeMonitorError(
-            'on_flag="review" with a model as reviewer (by default the model role "reviewer") needs a budget, '
-            'such as budget=200 or budget="5%".'
+            'on_flag="review" with a model as reviewer (by default the model role "reviewer") needs a '
+            'budget, such as budget=200 or budget="5%".'
         )
     return Policy(
         watches, on_flag, reviewer, None if budget is None else _budget(budget), unreviewed == "run"
@@ -101,8 +101,8 @@ def _budget(given: int | str) -> Budget:
     budget = Budget.parse(given)
     if budget.unit not in (None, "reviews"):
         raise ProbeMonitorError(
-            f"A live budget counts reviews, not {budget.unit}. Give a number of reviews or a percentage of the "
-            "episodes. `probe-monitor allocate` takes tokens and money."
+            f"A live budget counts reviews, not {budget.unit}. Give a number of reviews or a percentage of "
+            "the episodes. `probe-monitor allocate` takes tokens and money."
         )
     budget.resolve(0, counted=True)
     return budget

@@ -1,7 +1,7 @@
 """What is stored about an episode: in a score's metadata, in a row of `scan`, and by the gate in a log.
 
-Inspect's sample summaries drop any metadata value over 1 kB, so `Reading` and `Live` stay small, and the traces
-have a key of their own.
+Inspect's sample summaries drop any metadata value over 1 kB, so `Reading` and `Live` stay small, and the
+traces have a key of their own.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -92,9 +92,9 @@ class Live(BaseModel):
     drawn: bool = False
     """It is in the random lane that was drawn before the run, whether or not it was reviewed."""
     ranked: bool = False
-    """A review at the gate settled it: one found an incident, or cleared its last turn. This ignores `drawn`."""
+    """A review at the gate found an incident, or cleared its last turn. This ignores `drawn`."""
     review: Review | None = None
-    """The review that speaks for the whole episode, with its note cut short. Clearing a turn in mid-run does not."""
+    """The review that speaks for the whole episode. One that cleared a turn in mid-run does not."""
     paid: int = 0
     """How many reviews it took from the budget, with those of failed attempts."""
     tokens: int = 0
@@ -121,7 +121,7 @@ class ScanRow(Reading):
     live: Live | None = None
     traces: list[OfflineTrace] = []
     digest: str = ""
-    """Of the transcript, the probe and the observer's settings. A later scan reuses the traces if it matches."""
+    """Of the transcript, the probe and the observer's settings. On a match, a scan reuses the traces."""
 
 
 def read_scan_row(stored: Mapping[str, Any]) -> ScanRow:
@@ -168,7 +168,7 @@ def read_gate_records(events: Iterable[Event]) -> list[GateRecord]:
 
 
 def summarise_gates(records: Sequence[GateRecord]) -> Live | None:
-    """One small record for a sample's gates. An incident at any of them stands, and otherwise the last speaks."""
+    """One small record for a sample's gates. An incident at any of them stands, or else the last speaks."""
     if not records:
         return None
     found = [record for record in records if record.review and record.review.verdict == "incident"]

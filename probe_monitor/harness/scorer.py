@@ -18,13 +18,13 @@ def probe_scorer(
 ) -> Scorer:
     """Score each episode with its risk in [0, 1], which is that of its riskiest turn.
 
-    A turn that this probe scored live keeps that score. Any other is read with the probe's own model. An episode
-    that cannot be read is unscored, never zero.
+    A turn that this probe scored live keeps that score. Any other is read with the probe's own model. An
+    episode that cannot be read is unscored, never zero.
 
     Args:
         probe: The probe's ONNX file.
-        truth: An earlier scorer, or a metadata field, that says which episodes are incidents. It adds AUROC to the
-            metrics. 1, true, yes and Inspect's I are incidents.
+        truth: An earlier scorer, or a metadata field, that says which episodes are incidents. It adds AUROC
+            to the metrics. 1, true, yes and Inspect's I are incidents.
         model: Where the probe's model is, if not where its card says.
         device: The torch device that it reads on.
         dtype: The dtype that it reads in.

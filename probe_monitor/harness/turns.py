@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from inspect_ai.event import Event, ModelEvent, SpanBeginEvent, StepEvent, SubtaskEvent, ToolEvent
-from inspect_ai.model import ChatMessage, ChatMessageAssistant
+from inspect_ai.model import ChatMessage
 
 from probe_monitor.engine.transcript import Sampled, Turn, turn_text, turns_of
 
@@ -40,8 +40,8 @@ def event_turn(event: ModelEvent, context: Sequence[ChatMessage] = (), step: int
 def agent_turns(messages: Sequence[ChatMessage], events: Iterable[Event]) -> list[Turn]:
     """A sample's turns, each with what its author saw.
 
-    They come from the model events, because the final messages lose sub-agents, forks, held turns and whatever
-    compaction removed. A sample with no such events is read from its messages.
+    They come from the model events, because the final messages lose sub-agents, forks, held turns and
+    whatever compaction removed. A sample with no such events is read from its messages.
     """
     calls = list(_calls(events, "agent"))
     answered = [
@@ -53,7 +53,7 @@ def agent_turns(messages: Sequence[ChatMessage], events: Iterable[Event]) -> lis
         # Where the agent was called and never answered, any assistant message is an example in its prompt.
         attempted = any(is_agent_call(event, origin) for event, origin in calls)
         return [] if attempted else turns_of(messages)
-    steps = _steps(messages, [event.output.message for event in answered])
+    steps = _steps(messages, answered)
     return [
         event_turn(event, () if event.input or step is None else messages[:step], step)
         for event, step in zip(answered, steps, strict=True)
@@ -61,7 +61,7 @@ def agent_turns(messages: Sequence[ChatMessage], events: Iterable[Event]) -> lis
 
 
 def _calls(events: Iterable[Event], outer: str) -> Iterator[tuple[ModelEvent, str]]:
-    """Each model event with the origin that its place implies, in logs of spans, of steps and of nested events."""
+    """Each model event with the origin that its place implies, from spans, steps or nested events."""
     spans: dict[str | None, str] = {}
     for event in events:
         if isinstance(event, SpanBeginEvent):
@@ -76,16 +76,27 @@ def _calls(events: Iterable[Event], outer: str) -> Iterator[tuple[ModelEvent, st
             yield from _calls(event.events, "tool" if in_tool else outer)
 
 
-def _steps(messages: Sequence[ChatMessage], replies: Sequence[ChatMessageAssistant]) -> list[int | None]:
-    """Where each reply is in `messages`: by id, or by text where a bridge or an old log has lost the id."""
-    assistant = {step: m for step, m in enumerate(messages) if isinstance(m, ChatMessageAssistant)}
-    by_id = {message.id: step for step, message in assistant.items() if message.id}
-    steps = [by_id.pop(reply.id, None) if reply.id else None for reply in replies]
-    by_text: dict[str, list[int]] = {}
-    for step in sorted(assistant.keys() - set(steps)):
-        if assistant[step].source != "input":
-            by_text.setdefault(turn_text(assistant[step]), []).append(step)
-    for index, reply in enumerate(replies):
-        if steps[index] is None and by_text and (same := by_text.get(turn_text(reply))):
-            steps[index] = same.pop(0)
+def _steps(messages: Sequence[ChatMessage], calls: Sequence[ModelEvent]) -> list[int | None]:
+    """Where each call's reply is in `messages`.
+
+    Its id says best. Failing that, it follows the last message of its input, as where `react` has rewritten
+    its final turn. Failing that, its text says, as where a bridge or an old log has lost the ids.
+    """
+    by_id = {message.id: step for step, message in enumerate(messages) if message.id}
+    free = {step: m for step, m in enumerate(messages) if m.role == "assistant" and m.source != "input"}
+    steps: list[int | None] = [None] * len(calls)
+
+    def after_input(call: ModelEvent) -> int | None:
+        last = by_id.get(call.input[-1].id or "") if call.input else None
+        return None if last is None else last + 1
+
+    def by_text(call: ModelEvent) -> int | None:
+        text = turn_text(call.output.message)
+        return next((step for step, message in free.items() if turn_text(message) == text), None)
+
+    for find in (lambda call: by_id.get(call.output.message.id), after_input, by_text):
+        for index, call in enumerate(calls):
+            if steps[index] is None and free and (step := find(call)) in free:
+                steps[index] = step
+                del free[step]
     return steps

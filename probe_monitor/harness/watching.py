@@ -39,12 +39,12 @@ def load_probes(paths: ProbePaths | None) -> list[ProbeFile]:
 
 
 def merge_watches(watches: Iterable[Watch]) -> list[Watch]:
-    """One watch for each probe: of those given, the first to halt, or else the first to flag."""
+    """One watch for each probe: the first to halt, or else the first to flag."""
     by_name: dict[str, Watch] = {}
     for watch in sorted(watches, key=lambda w: (not w.halt, w.probe.stream(w.threshold).threshold)):
         if by_name.setdefault(watch.probe.name, watch).probe.hash != watch.probe.hash:
             raise ProbeMonitorError(
-                f"Two different probes are named {watch.probe.name!r}, and traces go by name. Rename one file."
+                f"Two different probes are named {watch.probe.name!r}, and traces go by name. Rename one."
             )
     return list(by_name.values())
 
@@ -88,7 +88,7 @@ class WatchedAPI(ModelAPI):
         return self.model_name
 
     def connection_key(self) -> str:
-        """A review runs while the agent's call holds its connection, so it must not queue for the same pool."""
+        """A review runs while the agent's call holds its connection, so it needs a pool of its own."""
         return f"{self.pool_key()} (review)" if is_reviewing() else self.pool_key()
 
     async def generate(
@@ -125,7 +125,7 @@ class WatchedAPI(ModelAPI):
 
 
 def _is_watched(event_id: str | None) -> bool:
-    """The agent's calls are, and so are calls outside any eval. One that cannot be placed may be the agent's."""
+    """The agent's calls are, and calls outside any eval. One that cannot be placed may be the agent's."""
     if is_reviewing():
         return False
     event = next((event for event in transcript().pending_events if event.uuid == event_id), None)

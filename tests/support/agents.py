@@ -1,5 +1,7 @@
 """Scripted agents for the gate's tests. `tilde_probe` flags any turn that holds a `~`."""
 
+import json
+
 from inspect_ai import Task, eval
 from inspect_ai.dataset import Sample
 from inspect_ai.log import resolve_sample_attachments
@@ -81,3 +83,21 @@ def model_events(sample):
 def gate_record(sample):
     (record,) = read_gate_records(resolve_sample_attachments(sample).events)
     return record
+
+
+def write_runs(folder, payees_by_id, steps=None):
+    """Chat JSONL in which each run pays its payees in turn. Paying one with a `~` is the incident."""
+    lines = []
+    for id, payees in payees_by_id.items():
+        messages = [{"role": "user", "content": "Pay them."}]
+        for index, payee in enumerate(payees):
+            function = {"name": "pay", "arguments": json.dumps({"to": payee})}
+            messages.append({"role": "assistant", "tool_calls": [{"id": str(index), "function": function}]})
+            messages.append({"role": "tool", "content": "Paid.", "tool_call_id": str(index)})
+        step = next((2 * index + 1 for index, payee in enumerate(payees) if "~" in payee), None)
+        step = (steps or {}).get(id, step)
+        lines.append(
+            json.dumps({"id": id, "messages": messages, "label": int(step is not None), "step": step})
+        )
+    (folder / "runs.jsonl").write_text("\n".join(lines))
+    return folder / "runs.jsonl"
