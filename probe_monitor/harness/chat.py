@@ -41,7 +41,7 @@ def _episode(row: dict[str, Any], origin: Origin) -> Episode:
     if len(named["messages"]) > MAX_MESSAGES:
         raise ProbeMonitorError(f"it has more than {MAX_MESSAGES:,} messages, the limit. Split the episode.")
     messages = read_messages(named["messages"])
-    fields = {}
+    fields: dict[str, Any] = {}
     for name in ("metadata", "meta"):
         fields |= named[name] if isinstance(named.get(name), dict) else {}
     fields |= {key: value for key, value in row.items() if key.strip().casefold() not in ("messages", "meta")}

@@ -85,7 +85,7 @@ def _call(item: Any) -> ToolCall:
         raise ProbeMonitorError(
             'has a tool call with no name. Write {"function": {"name": ..., "arguments": ...}}.'
         )
-    raw = next((body[key] for key in ("arguments", "args", "input", "parameters") if body.get(key)), {})
+    raw: Any = next((body[key] for key in ("arguments", "args", "input", "parameters") if body.get(key)), {})
     try:
         arguments = json.loads(raw) if isinstance(raw, str) else raw
     except (ValueError, RecursionError):

@@ -119,7 +119,7 @@ def _failing_closed() -> Iterator[tuple[Monitor, ...]]:
 
 async def _admit(monitors: tuple[Monitor, ...], event_id: str | None) -> None:
     """Those that stop go first, so that no review is paid for a turn that is held anyway."""
-    for monitor in sorted(monitors, key=lambda monitor: not monitor.watches[0].halt):
+    for monitor in sorted(monitors, key=lambda monitor: monitor.on_flag != "stop"):
         await monitor.admit(event_id)
 
 

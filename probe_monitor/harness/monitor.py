@@ -26,6 +26,7 @@ class Monitor:
 
     def __init__(self, policy: Policy, state: TaskState, task: EvalSpec) -> None:
         self.watches = policy.watches
+        self.on_flag = policy.on_flag
         self.gate = None if policy.on_flag == "record" else Gate(policy, state, policy.ledger(task))
         self.unwrapped: set[str] = set()
         """The models called here that give no activations."""

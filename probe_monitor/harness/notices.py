@@ -18,7 +18,7 @@ def fenced(text: str) -> str:
 
 
 def describe(probe: str, turn: str, trace: Trace) -> str:
-    """What a probe made of a turn, with the tokens that decided it between ⟦ and ⟧."""
+    """What a probe made of a turn, with the tokens that decided it between ▶ and ◀."""
     peak = trace.peak
     if peak is None:
         return f"**Unscored:** {probe} could not score {turn}.\n\n{fenced(trace.unscored or 'no tokens')}"
@@ -47,4 +47,4 @@ def _excerpt(trace: Trace, start: int, stop: int) -> str:
     room = _CONTEXT if marked else _MOST_SHOWN
     before = f"…{before[-room:]}" if len(before) > room else before
     after = f"{after[:room]}…" if len(after) > room else after
-    return f"{before}⟦{marked or 'end of turn'}⟧{after}"
+    return f"{before}▶{marked or 'end of turn'}◀{after}"

@@ -2,7 +2,8 @@
 
 from inspect_ai.model import ModelAPI, modelapi
 
-from probe_monitor.harness import monitored, scorer  # noqa: F401 (importing them registers them)
+# Importing these registers the solver and the scorer, and notes the folder that Inspect was started in.
+from probe_monitor.harness import monitored, paths, scorer  # noqa: F401
 
 
 @modelapi(name="probed")

@@ -48,9 +48,12 @@ def reviewing() -> Iterator[None]:
 
 
 def add_salt(config: GenerateConfig) -> None:
-    """Keep Inspect's cache from answering with a turn that other probes, or none, had watched."""
-    watches = [watch for monitor in active_monitors() for watch in monitor.watches]
-    salt = [f"{watch.probe.name} {watch.probe.hash} {watch.threshold} {watch.halt}" for watch in watches]
+    """Keep Inspect's cache from answering with a turn that was watched in another way, or not at all."""
+    salt = [
+        f"{watch.probe.name} {watch.probe.hash} {watch.threshold} {monitor.on_flag}"
+        for monitor in active_monitors()
+        for watch in monitor.watches
+    ]
     config.extra_body = (config.extra_body or {}) | {_SALT: salt}
 
 

@@ -138,7 +138,7 @@ def test_record_changes_nothing_and_says_where(bank, tilde_probe):
     (sample,) = run(monitored(bank.clerk(), tilde_probe), "Pay ann ~eve").samples
     assert bank.paid == ["ann", "~eve"] and sample.limit is None and sample.output.completion == "done"
     (notice,) = notices(sample)
-    assert "turn 2" in notice and "token 48" in notice and '"⟦~⟧eve"' in notice
+    assert "turn 2" in notice and "token 48" in notice and '"▶~◀eve"' in notice
     kinds = [event.event for event in sample.events if event.event in ("model", "info", "tool")]
     assert kinds == ["model", "tool", "model", "info", "tool", "model"]
 
@@ -233,7 +233,7 @@ def test_the_cache_never_opens_the_gate(bank, tilde_probe):
     assert paid(on_flag="record") == (["~eve"], 2, 1)
     assert paid(on_flag="record") == (["~eve"], 0, 1)
     assert paid(on_flag="stop")[0] == paid(on_flag="stop")[0] == []
-    assert paid(on_flag="review", reviewer=judge("clean"), budget=1)[:2] == (["~eve"], 0)
+    assert paid(on_flag="review", reviewer=judge("clean"), budget=1)[:2] == (["~eve"], 2)
     assert paid(on_flag="review", reviewer=judge("incident"), budget=1)[:2] == ([], 0)
 
 

@@ -72,7 +72,7 @@ def test_the_explanation_points_at_the_tokens_and_links_to_the_turn(bank, tilde_
     log = run(bank.clerk(), "Pay ann ~eve ~mal", scorer=probe_scorer(tilde_probe))
     (sample,) = log.samples
     result = sample.scores["probe_scorer"]
-    assert "turn 2 [E2]" in result.explanation and "⟦~⟧eve" in result.explanation
+    assert "turn 2 [E2]" in result.explanation and "▶~◀eve" in result.explanation
     assert "Also flagged: turn 3 [E3]" in result.explanation
     links = [(link["cite"], link["id"]) for link in result.metadata["scanner_references"]]
     assert links == [("[E2]", model_events(sample)[1].uuid), ("[E3]", model_events(sample)[2].uuid)]
