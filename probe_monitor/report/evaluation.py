@@ -58,13 +58,19 @@ def _calibration(metrics: Metrics) -> Markup:
 def _sweep(trials: Sequence[Trial]) -> Markup:
     """Each head's best validation AUROC on each choice of layers."""
     choices = sorted({tuple(trial.layers) for trial in trials}, key=lambda layers: (len(layers), layers))
+    heads = list(dict.fromkeys(trial.head for trial in trials))
     with plot(8.4, 3.0) as axes:
-        for head in dict.fromkeys(trial.head for trial in trials):
+        for index, head in enumerate(heads):
             ranked = sorted((t for t in trials if t.head == head), key=lambda trial: trial.validation_auroc)
             best = {choices.index(tuple(trial.layers)): trial.validation_auroc for trial in ranked}
-            axes.plot(list(best), list(best.values()), "o", markersize=8, label=head)
-        axes.set_xticks(range(len(choices)), [words.listed(layers) for layers in choices])
-        axes.set(xlabel="Layers", ylabel="Validation AUROC", xlim=(-0.5, len(choices) - 0.5))
+            places = [
+                place + 0.12 * (index - (len(heads) - 1) / 2) * (len(choices[place]) > 1) for place in best
+            ]
+            axes.plot(places, list(best.values()), "o", markersize=8, label=head)
+        axes.set_xticks(
+            range(len(choices)), [str(c[0]) if len(c) == 1 else f"{len(c)} together" for c in choices]
+        )
+        axes.set(xlabel="Layer", ylabel="Validation AUROC", xlim=(-0.5, len(choices) - 0.5))
         axes.margins(y=0.15)
         axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
         return svg(axes)

@@ -52,9 +52,7 @@ def card_rows(card: Card) -> Rows:
 
 def metric_rows(metrics: Metrics) -> Rows:
     m = metrics
-    bands = (
-        f"{b.shortest}-{b.longest} tokens: {b.false_alarms} of {b.benign}" for b in m.false_alarms_by_length
-    )
+    bands = (f"{b.false_alarms} of {b.benign} up to {b.longest:,} tokens" for b in m.false_alarms_by_length)
     rows = [
         ("Episodes", f"{m.episodes:,} in {m.groups:,} groups, {m.incidents:,} of them incidents"),
         (

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from scipy.special import logit
 from sklearn.base import BaseEstimator, ClassifierMixin, clone
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.linear_model import LogisticRegression, RidgeClassifier
+from sklearn.linear_model import LogisticRegression, RidgeClassifierCV
 from sklearn.model_selection import StratifiedKFold
 from sklearn.neural_network import MLPClassifier
 from sklearn.svm import LinearSVC
@@ -36,20 +36,20 @@ class MassMean(ClassifierMixin, BaseEstimator):
 
 
 class ShrunkDiscriminant(MassMean):
-    """Linear discriminant analysis with shrinkage. Unlike scikit-learn's, it takes sample weights."""
-
-    SHRINKAGE = 0.1
+    """Linear discriminant analysis, shrunk more for fewer rows. Unlike scikit-learn's, it takes weights."""
 
     def _direction(self, difference: np.ndarray, residuals: np.ndarray) -> np.ndarray:
+        rows, width = residuals.shape
+        shrinkage = width / (width + rows)
         _, singular, axes = np.linalg.svd(residuals, full_matrices=False)
-        variances = (1 - self.SHRINKAGE) * singular**2
-        return difference - axes.T @ (axes @ difference * variances / (variances + self.SHRINKAGE))
+        variances = (1 - shrinkage) * singular**2
+        return difference - axes.T @ (axes @ difference * variances / (variances + shrinkage))
 
 
 CLASSIFIERS: dict[str, Callable[[int], Any]] = {
     "logistic_regression": lambda seed: LogisticRegression(max_iter=1000),
     "svm": lambda seed: LinearSVC(random_state=seed),
-    "ridge": lambda seed: RidgeClassifier(),
+    "ridge": lambda seed: RidgeClassifierCV(alphas=np.logspace(0, 4, 5)),
     "mass_mean": lambda seed: MassMean(),
     "lda": lambda seed: ShrunkDiscriminant(),
     "mlp": lambda seed: MLPClassifier((64,), alpha=1e-2, random_state=seed),

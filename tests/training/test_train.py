@@ -245,3 +245,32 @@ def test_a_run_that_was_interrupted_resumes(how, tiny_model, tmp_path, monkeypat
     assert process.returncode != 0 and not out.exists()
     assert json.loads(run(*arguments, "--json").stdout)["metrics"]["episodes"] == 16
     assert finished == {file: file.stat().st_mtime_ns for file in finished}
+
+
+def test_an_audits_verdicts_train_the_next_probe(trained, tiny_model, tmp_path):
+    rows = chat_rows(40)
+    truth = {row["id"]: ["clean", "incident"][row.pop("label")] for row in rows} | {rows[0]["id"]: "unsure"}
+    data, scores, audit = (
+        write_rows(tmp_path / "runs.jsonl", rows),
+        tmp_path / "s.jsonl",
+        tmp_path / "audit.db",
+    )
+    run_json("scan", data, "--probe", trained.probe, "--out", scores)
+    run_json("allocate", scores, "--budget", "100%", "--out", audit)
+    options = "--model", tiny_model, "--out", tmp_path / "next.onnx", "--head", "lda", "--pooling", "mean"
+    assert "no verdicts" in refusal("train", audit, *options)
+    (tmp_path / "v.csv").write_text("id,verdict\n" + "".join(f"{id},{word}\n" for id, word in truth.items()))
+    run_json("import", audit, tmp_path / "v.csv")
+    # Beside the audit, the file adds each incident's step.
+    for given, supervision in (
+        ([audit], "episode"),
+        ([data, audit], "turn"),
+        ([data, "--label", audit], "turn"),
+    ):
+        card = run_json("train", *given, *options)
+        assert card["training"]["episodes"] + card["metrics"]["episodes"] == 39
+        assert card["training"]["incidents"] + card["metrics"]["incidents"] == 20
+        assert list(card["training"]["supervision"]) == [supervision]
+    assert "holds an audit" in refusal(
+        "train", data, *options, "--out", audit.rename(tmp_path / "audit.onnx")
+    )
