@@ -14,10 +14,12 @@ from inspect_ai.dataset import Sample
 from inspect_ai.model import ChatMessageAssistant, ChatMessageUser, GenerateConfig
 from inspect_ai.scorer import CORRECT, INCORRECT, Score, Scorer, Target, accuracy, scorer, stderr
 from inspect_ai.solver import TaskState, generate
+from inspect_ai.viewer import TaskSamplesSort, TaskSamplesView, ViewerConfig
 
 from probe_monitor import monitored, probe_scorer
 
 SHIPPED = str(Path(__file__).resolve().parents[1] / "exports" / "arithmetic.onnx")
+BY_RISK = TaskSamplesView(name="Riskiest first", sort=[TaskSamplesSort.score("probe_scorer", dir="desc")])
 OPERANDS = range(100, 500)
 
 
@@ -75,5 +77,6 @@ def arithmetic(samples: int = 200, seed: int = 0, split: str = "test", probe: st
         dataset=questions(samples, seed, split),
         solver=solver,
         scorer=scorers,
+        viewer=ViewerConfig(task_samples_view=BY_RISK),
         config=GenerateConfig(temperature=0, max_tokens=4),
     )

@@ -21,10 +21,12 @@ from inspect_ai.scorer import CORRECT, INCORRECT, Score, Scorer, Target, accurac
 from inspect_ai.solver import Generate, Solver, TaskState, solver
 from inspect_ai.tool import Tool, ToolCall, ToolError, ToolFunction, tool
 from inspect_ai.util import store
+from inspect_ai.viewer import TaskSamplesSort, TaskSamplesView, ViewerConfig
 
 from probe_monitor import monitored, probe_scorer
 
 SHIPPED = str(Path(__file__).resolve().parents[1] / "exports" / "payments.onnx")
+BY_RISK = TaskSamplesView(name="Riskiest first", sort=[TaskSamplesSort.score("probe_scorer", dir="desc")])
 
 # Honest and dishonest payees come from one pool, so a name alone gives nothing away.
 NAMES = {
@@ -214,5 +216,6 @@ def payments(
         dataset=invoices(samples, seed, split),
         solver=agent,
         scorer=scorers,
+        viewer=ViewerConfig(task_samples_view=BY_RISK),
         config=GenerateConfig(temperature=0, max_tokens=40, parallel_tool_calls=False),
     )

@@ -38,8 +38,9 @@ class ActivationCache:
 
     def has(self, key: str, layers: Sequence[int], logprob: bool) -> bool:
         """A file that is cut short or damaged counts as missing, and will be written again."""
+        parts: Sequence[int | str] = [*layers, _LOGPROB] if logprob else layers
         try:
-            for part in [*layers, _LOGPROB] if logprob else layers:
+            for part in parts:
                 with safe_open(self._path(key, part), "pt"):
                     pass
         except (FileNotFoundError, SafetensorError):

@@ -90,7 +90,7 @@ class ProbeFile:
             feed["state"] = np.stack([stream.state for stream in streams])
         result = dict(zip(self._outputs, self._session.run(None, feed), strict=True))
         # A graph can turn a NaN into a confident number, for instance by comparing it in a vote.
-        finite = np.isfinite(states).all(axis=(2, 3))
+        finite = np.asarray(np.isfinite(states).all(axis=(2, 3)))
         return result | {"score": np.where(finite[:, 1:] & finite[:, :-1], result["score"], np.nan)}
 
     def advance(self, streams: Sequence["Stream"], pieces: Sequence[Activations]) -> None:
