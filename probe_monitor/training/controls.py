@@ -82,7 +82,7 @@ def run_controls(measured: Examples, parts: Sequence[Part], layer: int, own: boo
             Scored(Control(name=n, method=unfitted)) for n in ("shuffled labels", "input only", "TF-IDF")
         ]
     if own:
-        doubts = [-np.concatenate([read.load([layer]).logprob for read in e.turns]) for e in measured]  # type: ignore[arg-type]
+        doubts = [-np.concatenate([read.load([layer]).logprob for read in e.turns]) for e in measured]
         forms = [np.array([reduce(doubt) for doubt in doubts]) for reduce in (np.sum, np.max, np.mean)]
         found.append(best("log-probability", "the answer's total, lowest or mean log-probability", *forms))
     return found

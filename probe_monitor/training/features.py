@@ -1,5 +1,6 @@
 """What a streaming head reads: each token's activations, standardised and reduced."""
 
+import math
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -16,8 +17,8 @@ from probe_monitor.training.examples import Example
 from probe_monitor.training.graph import Graph
 from probe_monitor.training.reading import require_finite
 
-COMPONENTS = 192
-"""How many principal components of each layer are kept. So a wider model costs no more to fit."""
+COMPONENTS = 768
+"""How many principal components are kept, over all layers. So a wider model costs no more to fit."""
 WHITENING = 0.5
 """Components are divided by this power of their deviation."""
 CLIP = 6.0
@@ -36,11 +37,11 @@ class LayerBasis:
     """[width, components]"""
 
     @staticmethod
-    def fit(rows: np.ndarray) -> "LayerBasis":
+    def fit(rows: np.ndarray, components: int) -> "LayerBasis":
         standardiser = Standardiser.fit(rows)
         scaled = torch.from_numpy(standardiser(rows).clip(-CLIP, CLIP))
         variances, axes = torch.linalg.eigh(scaled.T @ scaled / len(rows))
-        count = min(COMPONENTS, *rows.shape)
+        count = min(components, *rows.shape)
         variances, axes = variances[-count:].clamp(min=1e-2), axes[:, -count:]
         scales = variances ** (-WHITENING / 2)
         return LayerBasis(standardiser, (axes * scales / (variances * scales**2).mean().sqrt()).numpy())
@@ -76,7 +77,8 @@ class Features:
             if tokens >= _SAMPLE_TOKENS or size >= _SAMPLE_BYTES:
                 break
         columns = (np.concatenate([rows[:, index] for rows in sample]) for index in range(len(layers)))
-        return Features(dict(zip(layers, map(LayerBasis.fit, columns), strict=True)), own)
+        bases = [LayerBasis.fit(rows, math.ceil(COMPONENTS / len(layers))) for rows in columns]
+        return Features(dict(zip(layers, bases, strict=True)), own)
 
     @property
     def layers(self) -> list[int]:

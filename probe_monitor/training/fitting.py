@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import compress
 
 import numpy as np
 
@@ -125,7 +126,7 @@ def _pooled_candidates(
         for choice in choices:
             members = []
             for fold in range(count):
-                others = [examples[index] for index in np.flatnonzero(folds != fold)]
+                others = list(compress(examples, folds != fold))
                 members.append(turns.fit(recipe.head, others, choice, pooling, recipe.seed))
                 advance(1)
             risks = [

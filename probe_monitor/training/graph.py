@@ -74,7 +74,7 @@ class Graph:
             [factor],
         )
         state = self.columns("state", self._state_size, self._state_size + size)
-        axes = {"scan_input_axes": [1], "scan_output_axes": [1]}
+        axes: dict[str, Any] = {"scan_input_axes": [1], "scan_output_axes": [1]}
         self._nodes.append(
             helper.make_node("Scan", [state, value], [last, result], body=body, num_scan_inputs=1, **axes)
         )

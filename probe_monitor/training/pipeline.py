@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import compress
 from statistics import fmean
 
 import numpy as np
@@ -83,6 +84,7 @@ def evaluate(
     own = source_of(reader, dataset.examples) == "own"
     examples = read_examples(reader, dataset.examples, card.layers, own or probe.reads_logprob, progress)
     readable = [example for example in examples if example.turns]
+    parts: Sequence[Part]
     if given:
         read: Mapping[Example, Example] = dict(zip(dataset.examples, examples, strict=True))
         measured = [read[example] for example in given.held_out]
@@ -119,13 +121,7 @@ def _cross_validation(examples: Sequence[Example]) -> list[Part]:
     if groups_with_rarer_class(examples) < 2:
         return []
     folds = deal(examples, seed=0)
-    return [
-        (
-            [examples[i] for i in np.flatnonzero(folds != fold)],
-            [examples[i] for i in np.flatnonzero(folds == fold)],
-        )
-        for fold in np.unique(folds)
-    ]
+    return [([*compress(examples, folds != k)], [*compress(examples, folds == k)]) for k in np.unique(folds)]
 
 
 def _recipe_of(card: Card) -> Recipe:

@@ -42,7 +42,8 @@ class PooledTurns:
     def fit(
         self, name: str, examples: Sequence[Example], layers: Sequence[int], pooling: str, seed: int
     ) -> Classifier:
-        rows, labels, weights = [], [], []
+        rows, weights = [], []
+        labels: list[bool] = []
         for example in examples:
             turns, incidents, shares = zip(*example.labelled_turns(), strict=True)
             rows.append(self.rows(example, turns, layers, pooling))

@@ -17,11 +17,11 @@ class AttentionHead(Head):
     """
 
     POOLING = "attention"
-    UNITS = 32
-    PENALTIES = (1e-2, 1e-3)
+    UNITS = 16
+    PENALTIES = (2e-2, 6e-3)
     LEARNING_RATE = 5e-3
     HEADS = 4
-    DECAY = 1 - 1 / 128
+    DECAY = 1 - 1 / 64
     PRIOR = 8.0
     SHARPNESS = 6.0
     """The bound on an attention logit, which keeps the running sums within float32."""

@@ -11,8 +11,8 @@ class LinearHead(Head):
 
     POOLING = "moving average"
     UNITS = 1
-    PENALTIES = (1e-1, 1e-2, 1e-3)
-    LEARNING_RATE = 2e-2
+    PENALTIES = (1e-1, 1e-2)
+    LEARNING_RATE = 5e-3
     SWEEPS_LAYERS = True
     DECAY = 1 - 1 / 16
 
