@@ -8,6 +8,7 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
+from probe_monitor.engine.kv import new_buffer
 from probe_monitor.engine.requests import Chunk
 
 PACKED = "probe_monitor_packed"
@@ -34,7 +35,7 @@ class Packing:
         for chunk in self._chunks:
             buffer = chunk.slot.layers.get(layer)
             if buffer is None:
-                buffer = chunk.slot.layers[layer] = pairs.new_empty((chunk.slot.capacity, *pairs.shape[1:]))
+                buffer = chunk.slot.layers[layer] = new_buffer(pairs, chunk.slot.capacity)
             targets.append(buffer[chunk.start : chunk.stop])
             visible.append(buffer[max(chunk.start + 1 - window, 0) if window else 0 : chunk.stop])
         torch.split_with_sizes_copy(pairs, self._sizes, out=targets)
