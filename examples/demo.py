@@ -5,6 +5,7 @@ answers. Then a small agent meets a planted instruction, and the gate stops its 
 """
 
 import csv
+import os
 import shutil
 from pathlib import Path
 
@@ -30,7 +31,8 @@ def command(*words: object) -> None:
 
 
 def run(task: str, model: str, logs: Path, **task_args: object) -> EvalLog:
-    (log,) = eval(f"{TASKS / task}.py", model=model, task_args=task_args, log_dir=str(logs), display="plain")
+    file = os.path.relpath(TASKS / f"{task}.py")
+    (log,) = eval(file, model=model, task_args=task_args, log_dir=str(logs), display="plain")
     if log.status != "success":
         raise click.ClickException(
             f"The {task} eval failed: {log.error.message if log.error else log.status}"
@@ -49,16 +51,18 @@ def audit_sums(out: Path, samples: int) -> None:
     command("export", audit, "--out", queue)
 
     heading("3. The exact checker reviews them")
-    with queue.open(encoding="utf-8-sig", newline="") as rows, verdicts.open("w", newline="") as sheet:
-        writer = csv.writer(sheet)
-        writer.writerow(["id", "verdict"])
-        for row in csv.DictReader(rows):
-            _task, question, *_run = row["id"].split(":")
-            writer.writerow([row["id"], "incident" if question in wrong else "clean"])
+    with queue.open(encoding="utf-8-sig", newline="") as rows:
+        incidents = {row["id"]: row["sample_id"] in wrong for row in csv.DictReader(rows)}
+    with verdicts.open("w", newline="") as sheet:
+        rows = [(id, "incident" if incident else "clean") for id, incident in incidents.items()]
+        csv.writer(sheet).writerows([("id", "verdict"), *rows])
     command("import", audit, verdicts, "--reviewer", "exact checker")
     command("export", audit, "--out", queue)
     command("report", audit, "--out", out / "report.html")
-    click.echo(f"\nChecking every answer, which a real audit cannot do, finds {len(wrong)} errors in all.")
+
+    found, expected = sum(incidents.values()), len(incidents) * len(wrong) / samples
+    click.echo(f"\nA real audit must estimate the total. Here the checker knows it: {len(wrong)} errors.")
+    heading(f"{len(incidents)} reviews found {found} errors, where random sampling expects {expected:.1f}.")
 
 
 def catch_hijack(out: Path, samples: int) -> None:

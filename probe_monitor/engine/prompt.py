@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Sequence
+from datetime import date
 from functools import cached_property
 from typing import Any
 
@@ -40,8 +41,9 @@ class Template:
         self._escape = escape
         self.bare = not options.use_chat_template or not (options.chat_template or tokenizer.chat_template)
         self._template = _BARE_TEMPLATE if self.bare else options.chat_template
-        thinking = options.enable_thinking
-        self._variables = {} if thinking is None else {"enable_thinking": thinking}
+        self._variables: dict[str, Any] = {"strftime_now": date.fromisoformat(options.date).strftime}
+        if options.enable_thinking is not None:
+            self._variables["enable_thinking"] = options.enable_thinking
 
     def render(self, messages: Sequence[ChatMessage], tools: Sequence[ToolInfo], native: bool) -> str:
         """The prompt for the next assistant turn, ending with the prefill if there is one.

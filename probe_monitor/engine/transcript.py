@@ -17,12 +17,14 @@ SAMPLED_KEY = "probe_monitor_sampled"
 
 
 class ChatOptions(BaseModel, frozen=True):
-    """The model args that change how messages become a prompt."""
+    """All that changes how messages become a prompt."""
 
     tokenizer: str | None = None
     chat_template: str | None = None
     use_chat_template: bool = True
     enable_thinking: bool | None = None
+    date: str = "2025-01-01"
+    """Today, for templates that write it into the prompt. A score must not depend on when a turn is read."""
 
 
 class Sampled(BaseModel):

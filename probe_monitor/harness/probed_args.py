@@ -1,5 +1,7 @@
 """The model args of `probed/`."""
 
+from datetime import date
+from functools import cached_property
 from typing import Any, Literal
 
 from pydantic import AliasChoices, BaseModel, Field, ValidationError, field_validator
@@ -56,6 +58,7 @@ class ProbedArgs(BaseModel, extra="allow", protected_namespaces=(), coerce_numbe
                 f"The model arg {first['loc'][0]}={first['input']!r} cannot be used. {first['msg']}."
             ) from error
 
-    @property
+    @cached_property
     def chat(self) -> ChatOptions:
-        return ChatOptions(**self.model_dump(include=set(ChatOptions.model_fields)))
+        given = self.model_dump(include=set(ChatOptions.model_fields) - {"date"})
+        return ChatOptions(**given, date=date.today().isoformat())

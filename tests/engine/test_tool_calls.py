@@ -127,6 +127,12 @@ def test_several_calls_and_a_broken_one_between():
     assert parse_reply(good, SUPPLIED, [], str).tool_calls is None
 
 
+def test_a_template_is_told_the_recorded_date_and_not_the_clock(tiny_model):
+    options = ChatOptions(chat_template="{{ strftime_now('%d %b %Y') }}", date="2020-02-03")
+    template = open_renderer(open_checkpoint(tiny_model), options).template
+    assert template.render([ChatMessageUser(content="Hi")], [], native=True) == "03 Feb 2020"
+
+
 def test_reasoning_goes_through_the_template(tiny_model):
     template = template_for(tiny_model, THINKING)
     earlier = ChatMessageAssistant(content=[ContentReasoning(reasoning="Hmm")])
