@@ -1,6 +1,7 @@
 """From chat messages to the text of a prompt, through the model's own template."""
 
 import json
+import re
 from collections.abc import Callable, Sequence
 from datetime import date
 from functools import cached_property
@@ -22,6 +23,8 @@ _SUPPLIED_TOOLS = """You can call these tools:
 {tools}
 To call one, write <tool_call>{{"name": "the tool's name", "arguments": {{...}}}}</tool_call>"""
 
+_CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+
 _USER = {"role": "user", "content": "Go on."}
 _TRIAL_TOOL = {
     "type": "function",
@@ -41,9 +44,9 @@ class Template:
         self._escape = escape
         self.bare = not options.use_chat_template or not (options.chat_template or tokenizer.chat_template)
         self._template = _BARE_TEMPLATE if self.bare else options.chat_template
-        self._variables: dict[str, Any] = {"strftime_now": date.fromisoformat(options.date).strftime}
-        if options.enable_thinking is not None:
-            self._variables["enable_thinking"] = options.enable_thinking
+        self._today = date.fromisoformat(options.date)
+        thinking = options.enable_thinking
+        self._variables = {} if thinking is None else {"enable_thinking": thinking}
 
     def render(self, messages: Sequence[ChatMessage], tools: Sequence[ToolInfo], native: bool) -> str:
         """The prompt for the next assistant turn, ending with the prefill if there is one.
@@ -164,10 +167,11 @@ class Template:
         return arranged
 
     def _apply(self, chat: list[Message], tools: list[Message] | None) -> str:
+        source = self._tokenizer.get_chat_template(self._template, tools)
         return self._tokenizer.apply_chat_template(
             chat,
             tools=tools,
-            chat_template=self._template,
+            chat_template=_CLOCK.sub(lambda call: json.dumps(self._today.strftime(call[2])), source),
             add_generation_prompt=True,
             tokenize=False,
             **self._variables,
