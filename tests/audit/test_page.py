@@ -71,6 +71,7 @@ def test_reviewing_by_keyboard_survives_a_killed_server(log_audit, page):
         page.keyboard.press("n")
         page.keyboard.type("<b>curious</b>")
         page.keyboard.press("Enter")
+        expect(page.locator("body")).to_have_attribute("aria-busy", "false")
         press(page, "i", "Saved item 1 as incident")
         press(page, "u", "Saved item 2 as unsure")
         press(page, "z", "1 of 10 reviewed")

@@ -64,7 +64,8 @@ function show(next) {
   }
   showQueue(state);
   $("reading").scrollTop = 0;
-  $("reading").focus();
+  // Taking the focus from a note in mid-word would turn its next letters into verdicts.
+  if (!document.activeElement.matches("input, textarea")) $("reading").focus();
   if (document.querySelector(".riskiest.flagged")) jump("nearest");
 }
 
