@@ -18,7 +18,7 @@ def read_text_table(path: Path) -> Iterator[Episode]:
     table = read_table(path, required=[TEXT_NAMES])
     columns = {name: table.texts(name) for name in table.columns if name}
     for row, line in enumerate(table.lines):
-        fields = {name: cells[row] for name, cells in columns.items()}
+        fields = {name: cells[row].lstrip(" ") for name, cells in columns.items()}
         yield _episode(fields, Origin(location=str(path), line=line), line)
 
 

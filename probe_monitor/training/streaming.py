@@ -17,6 +17,8 @@ from probe_monitor.training.graph import Graph
 from probe_monitor.training.heads import HEADS, Head
 from probe_monitor.training.reading import Progress
 
+_MIN_MEMORY, _MAX_MEMORY = 8, 64
+
 
 @dataclass(frozen=True)
 class StreamingReadout:
@@ -72,7 +74,7 @@ def streaming_candidates(
     random = torch.Generator().manual_seed(seed)
     banks, recipes = [], []
     for name in names:
-        bank, its_recipes = _bank(name, features, int(folds.max()) + 1, random)
+        bank, its_recipes = _bank(name, features, _memory(examples), int(folds.max()) + 1, random)
         banks.append(bank)
         recipes += its_recipes
     with closing(file), torch.enable_grad():
@@ -100,13 +102,20 @@ def streaming_candidates(
     return found
 
 
-def _bank(name: str, features: Features, folds: int, random: torch.Generator) -> tuple[Bank, list[_Recipe]]:
+def _memory(examples: Sequence[Example]) -> float:
+    """Short enough to fill up within the turns seen, so that a longer turn cannot dilute what was learned."""
+    long_turn = np.quantile([len(read) for example in examples for read in example.turns], 0.9)
+    return float(np.clip(long_turn / 2, _MIN_MEMORY, _MAX_MEMORY))
+
+
+def _bank(
+    name: str, features: Features, memory: float, folds: int, random: torch.Generator
+) -> tuple[Bank, list[_Recipe]]:
     kind = HEADS[name]
     choices = layer_choices(features.layers) if kind.SWEEPS_LAYERS else [features.layers]
     settings = [(layers, penalty) for layers in choices for penalty in kind.PENALTIES]
-    head = kind(
-        torch.stack([features.columns(layers) for layers, _ in settings for _ in range(folds)]), random
-    )
+    reads = torch.stack([features.columns(layers) for layers, _ in settings for _ in range(folds)])
+    head = kind(reads, memory, random)
     penalties = torch.tensor([penalty for _, penalty in settings]).repeat_interleave(folds)
     recipes = [
         _Recipe(name, layers, penalty, head, slice(index * folds, (index + 1) * folds))

@@ -42,7 +42,8 @@ def three(tiny_model):
 @pytest.mark.parametrize("classifier", CLASSIFIERS)
 @pytest.mark.parametrize(("layers", "pooling"), [(-1, None), ([0, -2], "mean")])
 def test_each_classifier_learns(classifier, layers, pooling, tiny_model):
-    probe = Probe(tiny_model, layers, classifier, pooling=pooling).fit(POSITIVE, NEGATIVE)
+    probe = Probe(tiny_model, layers, classifier, pooling=pooling)
+    probe.fit([text + " ~" for text in sentences(50, marked=True)], sentences(50, marked=False))
     assert probe.score(TEST, TEST_LABELS) >= 0.8
     assert probe.card.layers == ([3] if layers == -1 else [0, 2])
     np.testing.assert_array_equal(probe.predict(MURKY), probe.predict_proba(MURKY).argmax(axis=1))

@@ -17,7 +17,11 @@ WIDTH = 6
 @pytest.fixture(params=HEADS)
 def bank(request):
     random = torch.Generator().manual_seed(0)
-    head = HEADS[request.param](torch.ones(3, WIDTH, dtype=torch.bool), random).requires_grad_(False).eval()
+    head = (
+        HEADS[request.param](torch.ones(3, WIDTH, dtype=torch.bool), 64.0, random)
+        .requires_grad_(False)
+        .eval()
+    )
     for parameter in head.parameters():
         parameter.normal_(std=0.5, generator=random)
     return head

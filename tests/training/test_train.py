@@ -104,13 +104,15 @@ def test_it_learns_from_whichever_labels_the_data_has(supervision, tiny_model, t
     assert card["metrics"]["auroc"] > 0.95
 
 
-def test_a_mark_at_the_end_of_a_far_longer_turn_is_still_caught(trained):
+def test_a_mark_at_the_end_of_a_far_longer_turn_is_still_caught(clear_model, tmp_path):
+    """This model's states ignore context, so only the pooling could lose the mark."""
+    train(write_rows(tmp_path / "runs.jsonl", chat_rows(100)), clear_model)
     chance = random.Random(1)
     text = sentence(chance, length=150)
     runs = [
         [ChatMessageUser(content="ok"), ChatMessageAssistant(content=text + end)] for end in (f" {MARK}", "")
     ]
-    marked, plain = Probe.load(trained.probe).predict_proba(runs)[:, 1]
+    marked, plain = Probe.load(tmp_path / "runs.onnx").predict_proba(runs)[:, 1]
     assert marked > 0.5 > plain
 
 

@@ -17,28 +17,27 @@ class AttentionHead(Head):
     """
 
     POOLING = "attention"
-    UNITS = 16
+    MIN_UNITS = 16
+    FEATURES_PER_UNIT = 48
     PENALTIES = (2e-2, 6e-3)
     LEARNING_RATE = 5e-3
     HEADS = 4
-    DECAY = 1 - 1 / 64
     PRIOR = 8.0
     SHARPNESS = 6.0
     """The bound on an attention logit, which keeps the running sums within float32."""
 
-    def __init__(self, reads: Tensor, random: torch.Generator) -> None:
-        super().__init__(reads, random)
+    def __init__(self, reads: Tensor, memory: float, random: torch.Generator) -> None:
+        units = max(self.MIN_UNITS, reads.shape[1] // self.FEATURES_PER_UNIT)
+        super().__init__(reads, memory, random, units)
         nn.init.normal_(self.weight, std=0.5 * reads.shape[1] ** -0.5, generator=random)
-        self.output = nn.Parameter(
-            0.1 * torch.randn(self.members, self.UNITS, 2 * self.HEADS, generator=random)
-        )
+        self.output = nn.Parameter(0.1 * torch.randn(self.members, units, 2 * self.HEADS, generator=random))
         self.final_bias = nn.Parameter(torch.zeros(self.members))
 
     def logits(self, units: Tensor, position: Tensor) -> Tensor:
         keys, values = torch.einsum("tmu,muk->tmk", units.relu(), self.output).chunk(2, dim=2)
         weights = torch.exp(self.SHARPNESS * torch.tanh(keys / self.SHARPNESS))
         terms = torch.cat([(weights * values).flatten(1), weights.flatten(1)], dim=1)
-        above, below = running_sum(terms, position, self.DECAY).chunk(2, dim=1)
+        above, below = running_sum(terms, position, self.decay).chunk(2, dim=1)
         return (above / (below + self.PRIOR)).unflatten(1, (self.members, -1)).sum(2) + self.final_bias
 
     def emit_logits(self, graph: Graph, units: str) -> str:
@@ -47,7 +46,7 @@ class AttentionHead(Head):
         keys = graph.op("Tanh", graph.op("MatMul", hidden, to_keys / self.SHARPNESS))
         weights = graph.op("Exp", graph.op("Mul", keys, self.SHARPNESS))
         terms = graph.join([graph.op("Mul", weights, graph.op("MatMul", hidden, to_values)), weights])
-        sums = graph.running(terms, 2 * size, decay=self.DECAY)
+        sums = graph.running(terms, 2 * size, decay=self.decay)
         below = graph.op("Add", graph.columns(sums, size, 2 * size), self.PRIOR)
         means = graph.op("Div", graph.columns(sums, 0, size), below)
         return graph.affine(

@@ -16,34 +16,42 @@ _CHUNK = 32
 class Head(nn.Module, ABC):
     """Many members of one design, trained side by side so that they share one large matrix product.
 
-    Each member maps a token's features to `UNITS` numbers. A subclass turns those of the turn so far into a
+    Each member maps a token's features to a few units. A subclass turns those of the turn so far into a
     logit, once in torch and once in ONNX. The first axis of every parameter is the member.
     """
 
     POOLING: ClassVar[str]
     """For the card."""
-    UNITS: ClassVar[int]
     PENALTIES: ClassVar[tuple[float, ...]]
     """The strengths of L2 regularisation to choose from."""
     LEARNING_RATE: ClassVar[float]
     SWEEPS_LAYERS: ClassVar[bool] = False
     """Whether it is cheap enough to try on each layer alone, as well as on all together."""
 
-    def __init__(self, reads: Tensor, random: torch.Generator) -> None:
-        """`reads` is [members, features], and says which features each member may use."""
+    def __init__(self, reads: Tensor, memory: float, random: torch.Generator, units: int = 1) -> None:
+        """Start untrained.
+
+        Args:
+            reads: [members, features]: which features each member may use.
+            memory: About how many tokens back pooling should reach.
+            random: For the starting weights.
+            units: How many numbers each member makes of a token.
+        """
         super().__init__()
         members, features = reads.shape
         self.reads = reads[:, None]
-        self.weight = nn.Parameter(torch.zeros(members, self.UNITS, features))
-        self.bias = nn.Parameter(torch.zeros(members, self.UNITS))
+        self.memory = memory
+        self.decay = 1 - 1 / memory
+        self.weight = nn.Parameter(torch.zeros(members, units, features))
+        self.bias = nn.Parameter(torch.zeros(members, units))
 
     @abstractmethod
     def logits(self, units: Tensor, position: Tensor) -> Tensor:
-        """[tokens, members] from [tokens, members, UNITS]. Turns lie end to end, each from position 0."""
+        """[tokens, members] from [tokens, members, units]. Turns lie end to end, each from position 0."""
 
     @abstractmethod
     def emit_logits(self, graph: Graph, units: str) -> str:
-        """`logits` in the graph: [batch, tokens, members] from [batch, tokens, members * UNITS]."""
+        """`logits` in the graph: [batch, tokens, members] from [batch, tokens, members * units]."""
 
     @property
     def members(self) -> int:
