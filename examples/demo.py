@@ -89,16 +89,17 @@ def catch_hijack(out: Path, samples: int) -> None:
 
 @click.command(help=__doc__)
 @click.option("--out", type=click.Path(path_type=Path), default="demo", show_default=True)
-@click.option("--sums", default=300, show_default=True)
+@click.option("--sums", default=200, show_default=True, help="How many questions; 0 skips that part.")
 @click.option("--invoices", default=10, show_default=True)
 def main(out: Path, sums: int, invoices: int) -> None:
     for earlier in ("arithmetic", "payments"):
         shutil.rmtree(out / earlier, ignore_errors=True)
     for earlier in ("audit.db", "queue.csv"):
         (out / earlier).unlink(missing_ok=True)
-    audit_sums(out, sums)
+    if sums:
+        audit_sums(out, sums)
     catch_hijack(out, invoices)
-    heading(f"Open {out / 'report.html'}, or browse the flags with: inspect view --log-dir {out}")
+    heading(f"Everything is in {out}/. Open report.html, or see the flags: inspect view --log-dir {out}")
 
 
 if __name__ == "__main__":
