@@ -51,7 +51,7 @@ def _calibration(metrics: Metrics) -> Markup:
         areas = [12 + 400 * each.episodes / metrics.episodes for each in bins]
         scores, rates = [each.mean_score for each in bins], [each.incident_rate for each in bins]
         axes.scatter(scores, rates, areas, color=ACCENT, clip_on=False, zorder=3)
-        axes.set(xlabel="Score", ylabel="Share that are incidents", xlim=(0, 1), ylim=(0, 1))
+        axes.set(xlabel="Score", ylabel="Share that are incidents", xlim=(0, 1.04), ylim=(0, 1.04))
         return svg(axes)
 
 
