@@ -109,11 +109,12 @@ class Engine:
                 chunk.request.absorb(states, logits)
                 if isinstance(chunk.request, Generation):
                     generations.append(chunk.request)
-        advance(generations)
+        # A GPU attends to lone tokens together, and the plain path cannot take a wrong guess back.
+        advance(generations, drafts=runner.packed and not runner.batch_decodes)
 
     def _load(self) -> tuple[Runner, Scheduler]:
         options = self.options
-        with loading:
+        with loading():
             model = load_model(self.checkpoint, options.placement, options.loader)
         step_tokens = options.step_tokens or (512 if model.device.type == "cpu" else 4096)
         runner = Runner(model)

@@ -1,19 +1,16 @@
 """One pass of the model over many turns, kept on disk."""
 
-from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
 
 from probe_monitor.engine.cache import ActivationCache
-from probe_monitor.engine.reader import Reader, join_passes
+from probe_monitor.engine.reader import Reader
 from probe_monitor.engine.transcript import Turn
 from probe_monitor.engine.windows import Pass
 from probe_monitor.probes.activations import Activations, Tokens
 from probe_monitor.probes.reference import Reference
 
-_IN_FLIGHT = 96
 _SORTED_TOGETHER = 64_000_000
 """How many tokens may wait in memory to be put in an order that shares prefixes."""
 
@@ -77,18 +74,7 @@ def reference_for(reader: Reader, layer: int, cache_folder: str | Path | None = 
 
 
 def _fill(reader: Reader, into: Extraction, missing: dict[str, list[Pass]], advance: Callable) -> None:
-    pending = deque(sorted(missing, key=lambda key: missing[key][0][0].tobytes()))
-    running: deque[tuple[str, list[Future[Activations]]]] = deque()
-    try:
-        while pending or running:
-            while pending and len(running) < _IN_FLIGHT:
-                key = pending.popleft()
-                running.append((key, reader.submit(missing[key], into.layers, into.logprob)))
-            key, futures = running[0]
-            into.cache.save(key, join_passes([future.result() for future in futures]))
-            running.popleft()
-            advance(1)
-    finally:
-        for _, futures in running:
-            for future in futures:
-                future.cancel()
+    turns = sorted(missing.items(), key=lambda turn: turn[1][0][0].tobytes())
+    for key, activations in reader.read_all(turns, into.layers, into.logprob):
+        into.cache.save(key, activations)
+        advance(1)

@@ -1,6 +1,6 @@
 """Generating a turn while probes score it."""
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from probe_monitor.engine.detokenize import Detokenizer
+from probe_monitor.engine.drafting import draft
 from probe_monitor.engine.rendering import TokenIds
 from probe_monitor.engine.requests import Request
 from probe_monitor.engine.sampling import Sampler, Sampling
@@ -38,8 +39,8 @@ class Completion:
 class Generation(Request):
     """Gives a `Completion`.
 
-    A token has no state until it is fed back in, so each step scores the previous token before it
-    samples the next, and a watched turn takes one step more than it has tokens.
+    A token has no state until it is fed back in, so the previous token is scored before the next is
+    sampled, and a watched turn feeds in its last token too. `tokens` may end in guesses.
     """
 
     def __init__(
@@ -62,21 +63,29 @@ class Generation(Request):
         self._keep = bool(keep_layers)
         self._states: list[Floats] = []
         self._logits: torch.Tensor | None = None
+        self._outputs: deque[tuple[Floats, torch.Tensor]] = deque()
         self._logprobs: list[float] = []
         self._alternatives: list[list[tuple[int, float]]] = []
         self._ending: Ending | None = None
         self._cut: int | None = None
 
     def absorb(self, states: Floats, logits: torch.Tensor | None) -> None:
-        self._states.append(states)
+        assert logits is not None
+        self._outputs.extend(zip(states[:, None], logits.unbind(), strict=True))
+
+    @property
+    def has_output(self) -> bool:
+        """Whether the newest token has been through the model."""
+        return bool(self._outputs) and not self.future.done()
+
+    def take_output(self) -> Activations | None:
+        """What probes read of the newest token. None if there are none, or it is the prompt's last."""
+        state, self._logits = self._outputs.popleft()
+        self._states.append(state)
         if not self._keep:
             del self._states[:-2]
-        self._logits = logits
         self.wanted += 1
-
-    def latest(self) -> Activations | None:
-        """What probes read of the token just fed in, or None if that was the prompt's last."""
-        if not self._logprobs:
+        if not self._logprobs or not self.streams:
             return None
         logprob = np.array(self._logprobs[-1:], np.float32)
         return Activations(self.layers, np.concatenate(self._states[-2:]), logprob)
@@ -91,17 +100,25 @@ class Generation(Request):
                 return
         self._complete(self._ending)
 
+    def guess(self) -> None:
+        """Put guesses after the newest token, for the next step to run with it."""
+        if self._ending is None and len(self.tokens) == self.wanted + 1:
+            room = self._settings.max_tokens - len(self._logprobs)
+            self.tokens = np.concatenate([self.tokens, draft(self.tokens, room)])
+
     def _sample(self) -> None:
         assert self._logits is not None
-        logits, self._logits = self._logits[0].float(), None
+        logits, self._logits = self._logits.float(), None
         settings, decoder = self._settings, self._decoder
-        token = self._sampler.choose(logits, self.tokens, decoder.ids)
+        token = self._sampler.choose(logits, self.tokens[: self.wanted], decoder.ids)
         logprobs = logits.log_softmax(-1)
         self._logprobs.append(float(logprobs[token]))
         if settings.top_logprobs:
             values, ids = logprobs.topk(min(settings.top_logprobs, len(logprobs)))
             self._alternatives.append(list(zip(ids.tolist(), values.tolist(), strict=True)))
-        self.tokens = np.append(self.tokens, np.int32(token))
+        if token not in self.tokens[self.wanted : self.wanted + 1]:
+            self.tokens = np.append(self.tokens[: self.wanted], np.int32(token))
+            self._outputs.clear()
 
         seen = len(decoder.text)
         decoder.add(token, visible=token not in self._end_tokens)
@@ -112,6 +129,7 @@ class Generation(Request):
             self._ending = "max_tokens"
 
     def _complete(self, ending: Ending) -> None:
+        self._outputs.clear()
         tokens = self._decoder.tokens()
         kept = None
         if self._keep:
@@ -123,11 +141,20 @@ class Generation(Request):
         self.finish(Completion(tokens, text, ending, self._logprobs, self._alternatives, traces, kept))
 
 
-def advance(generations: Sequence[Generation]) -> None:
-    """Score the tokens that a step fed in, with one ONNX call for each probe, then move every turn on."""
+def advance(generations: Sequence[Generation], drafts: bool) -> None:
+    """Move every turn on after a step: by one token, and by one more for each guess that proves right."""
+    moving = generations
+    while moving := [generation for generation in moving if generation.has_output]:
+        _advance_one_token(moving)
+    for generation in generations if drafts else ():
+        generation.guess()
+
+
+def _advance_one_token(generations: Sequence[Generation]) -> None:
+    """With one ONNX call for each probe."""
     batches: dict[str, list[tuple[Stream, Activations]]] = defaultdict(list)
     for generation in generations:
-        if generation.streams and (latest := generation.latest()):
+        if latest := generation.take_output():
             for stream in generation.streams:
                 batches[stream.probe.hash].append((stream, latest))
     for batch in batches.values():

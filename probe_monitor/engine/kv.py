@@ -8,6 +8,7 @@ from probe_monitor.engine.rendering import TokenIds
 _HEADROOM = 32
 _MAX_IDLE = 256
 """Each admission looks through every slot, so their number is bounded as well as their size."""
+_MAX_FLEETING = 24
 
 
 class Slot:
@@ -20,6 +21,8 @@ class Slot:
         self.filled = 0
         self.worth_keeping = 0
         """A request that shares this many tokens continues the slot, and may take it over."""
+        self.fleeting = False
+        """Whatever continues it does so at once, so it is not kept for long."""
         self.layers: dict[int, torch.Tensor] = {}
         """For each block, [capacity, 2, heads, head size], made on first use on that block's device."""
         self.native: object = None
@@ -90,6 +93,9 @@ class Pool:
         self._busy.remove(slot)
         if keep and self.reuse and slot.filled:
             self._idle.append(slot)
+        fleeting = [idle for idle in self._idle if idle.fleeting]
+        if len(fleeting) > _MAX_FLEETING:
+            self._idle.remove(fleeting[0])
         self._evict(self.limit - self._size(self._busy))
 
     def _make_room(self, slot: Slot, capacity: int) -> bool:

@@ -1,7 +1,8 @@
 """Reading turns that are already written: for training, for `observed/` and for finished logs."""
 
 import asyncio
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from itertools import takewhile
@@ -23,6 +24,7 @@ from probe_monitor.probes.watch import Watch, layers_of, trace_turn
 
 DEFAULT_WINDOW = 8192
 MIN_WINDOW = 16
+_IN_FLIGHT = 96
 
 
 @dataclass(frozen=True)
@@ -86,18 +88,43 @@ class Reader:
         return Layout(rendered.tokens, split_into_windows(tokens, start, task, self.window), rendered.own)
 
     def submit(
-        self, passes: Sequence[Pass], layers: Sequence[int], logprob: bool
+        self, passes: Sequence[Pass], layers: Sequence[int], logprob: bool, live: bool = False
     ) -> list[Future[Activations]]:
-        """Start a turn's passes. `join_passes` puts their results together."""
-        return [self.engine.submit(Read(tokens, start, tuple(layers), logprob)) for tokens, start in passes]
+        """Start a turn's passes. `join_passes` puts their results together.
 
-    async def trace(self, turn: Turn, watches: Sequence[Watch]) -> dict[str, Trace]:
+        A `live` turn's keys and values are kept for the agent's next one, however long that takes.
+        """
+        return [
+            self.engine.submit(Read(tokens, start, tuple(layers), logprob, not live))
+            for tokens, start in passes
+        ]
+
+    def read_all(
+        self, turns: Iterable[tuple[str, list[Pass]]], layers: Sequence[int], logprob: bool
+    ) -> Iterator[tuple[str, Activations]]:
+        """The activations of many named turns, with enough in flight to keep the model busy."""
+        pending = deque(turns)
+        running: deque[tuple[str, list[Future[Activations]]]] = deque()
+        try:
+            while pending or running:
+                while pending and len(running) < _IN_FLIGHT:
+                    name, passes = pending.popleft()
+                    running.append((name, self.submit(passes, layers, logprob)))
+                name, futures = running[0]
+                yield name, join_passes([future.result() for future in futures])
+                running.popleft()
+        finally:
+            for _, futures in running:
+                for future in futures:
+                    future.cancel()
+
+    async def trace(self, turn: Turn, watches: Sequence[Watch], live: bool = True) -> dict[str, Trace]:
         """Score a turn with probes for this model, in one pass and off the event loop."""
         layout = await asyncio.to_thread(self.lay_out, turn)
         if not layout.passes:
             return {watch.probe.name: watch.unread(NOTHING_READABLE) for watch in watches}
         logprob = any(watch.probe.reads_logprob for watch in watches)
-        futures = self.submit(layout.passes, layers_of(watches), logprob)
+        futures = self.submit(layout.passes, layers_of(watches), logprob, live)
         activations = join_passes(await asyncio.gather(*map(asyncio.wrap_future, futures)))
         return await asyncio.to_thread(trace_turn, watches, activations, layout.tokens)
 

@@ -17,6 +17,9 @@ from probe_monitor.probes.activations import Activations, Floats
 class Request(ABC):
     """A sequence to run through the model. Cancelling its future withdraws it."""
 
+    fleeting = False
+    """It is part of a finished transcript, so no agent will come back to it later."""
+
     def __init__(self, tokens: TokenIds, wanted: int, layers: tuple[int, ...], needs_logits: bool) -> None:
         self.tokens = tokens
         self.initial_length = len(tokens)
@@ -57,8 +60,11 @@ class Chunk:
 class Read(Request):
     """Gives the activations of the tokens from `start` on."""
 
-    def __init__(self, tokens: TokenIds, start: int, layers: tuple[int, ...], logprob: bool) -> None:
+    def __init__(
+        self, tokens: TokenIds, start: int, layers: tuple[int, ...], logprob: bool, fleeting: bool = False
+    ) -> None:
         super().__init__(tokens, start - 1, layers, needs_logits=logprob)
+        self.fleeting = fleeting
         self._states: list[Floats] = []
         self._logprobs: list[Floats] = []
 

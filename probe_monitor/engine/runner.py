@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from probe_monitor.engine.attention import PACKED, Packing
+from probe_monitor.engine.linear import pack_linear_layers
 from probe_monitor.engine.requests import Chunk
-from probe_monitor.engine.weights import pack_linear_layers
 from probe_monitor.errors import ProbeMonitorError
 from probe_monitor.probes.activations import Floats
 

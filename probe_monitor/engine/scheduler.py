@@ -50,7 +50,7 @@ class Scheduler:
             granted = self.pool.acquire(donor, shared, length, depth, len(request.tokens))
             if granted is None:
                 break
-            granted.worth_keeping = request.initial_length
+            granted.worth_keeping, granted.fleeting = request.initial_length, request.fleeting
             self._waiting.remove(request)
             self._behind.pop(request, None)
             self._running[request] = granted
@@ -61,7 +61,8 @@ class Scheduler:
     def _chunk(self, request: Request, slot: Slot, budget: int) -> Chunk:
         # Not every architecture can resume a prefill from its own cache.
         allowed = max(budget, 1) if self.pool.reuse else len(request.tokens)
-        return Chunk(request, slot, slot.filled, min(len(request.tokens), slot.filled + allowed))
+        start = min(slot.filled, request.wanted)  # the slot may end in guesses that proved wrong
+        return Chunk(request, slot, start, min(len(request.tokens), start + allowed))
 
     def _retire(self) -> None:
         for request in [request for request in self._running if request.future.done()]:

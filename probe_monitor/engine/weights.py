@@ -38,21 +38,6 @@ class Placement:
         return Placement(str(device), name)
 
 
-class PackedLinear(torch.nn.Module):
-    """A float32 linear layer in oneDNN's blocked layout, twice as fast on the few rows of a decode step."""
-
-    def __init__(self, linear: torch.nn.Linear) -> None:
-        super().__init__()
-        self.weight = linear.weight
-        self.bias = linear.bias
-
-    def forward(self, input: torch.Tensor) -> torch.Tensor:
-        if not self.weight.is_mkldnn:  # on first use, since an observer never runs the later blocks
-            packed = torch.ops.mkldnn._reorder_linear_weight(self.weight, None)
-            self.weight = torch.nn.Parameter(packed, requires_grad=False)
-        return torch.ops.mkldnn._linear_pointwise(input, self.weight, self.bias, "none", [], "")
-
-
 def load_model(checkpoint: Checkpoint, placement: Placement, options: dict[str, Any]) -> Any:
     """`options` go to `from_pretrained`, but for `auto_model_class`."""
     options = dict(options)
@@ -67,16 +52,6 @@ def load_model(checkpoint: Checkpoint, placement: Placement, options: dict[str, 
         **options,
     )
     return model.eval().requires_grad_(False)
-
-
-def pack_linear_layers(model: Any) -> None:
-    """Swap in `PackedLinear` where it applies. Only for models known to call their layers, not read them."""
-    if model.device.type != "cpu" or model.dtype != torch.float32 or not torch.backends.mkldnn.is_available():
-        return
-    for parent in list(model.modules()):
-        for name, child in parent.named_children():
-            if type(child) is torch.nn.Linear:
-                setattr(parent, name, PackedLinear(child))
 
 
 def default_kv_bytes(model: Any) -> int:

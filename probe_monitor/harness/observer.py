@@ -37,7 +37,7 @@ class Observer:
         """Raises `ProbeMonitorError` if the model is missing, or is not the probe's."""
         return await asyncio.to_thread(_open_reader, self, probe)
 
-    async def read(self, turn: Turn, watches: Sequence[Watch]) -> dict[str, Trace]:
+    async def read(self, turn: Turn, watches: Sequence[Watch], live: bool = True) -> dict[str, Trace]:
         """Each probe's trace, from one pass of each model. A turn that fails is unscored, with the reason."""
         by_model = defaultdict(list)
         for watch in watches:
@@ -46,7 +46,7 @@ class Observer:
         for together in by_model.values():
             reader = await self.open(together[0].probe)
             try:
-                traces |= await reader.trace(turn, together)
+                traces |= await reader.trace(turn, together, live)
             except Exception as error:
                 reason = f"the observer failed ({type(error).__name__}: {str(error)[:200]})"
                 traces |= {watch.probe.name: watch.unread(reason) for watch in together}

@@ -67,7 +67,7 @@ class ProbedAPI(WatchedAPI):
         return self._opened or await asyncio.to_thread(self._open)
 
     def _open(self) -> "ProbedModel":
-        with loading:
+        with loading():
             from probe_monitor.harness.probed_model import ProbedModel
 
             self._opened = self._opened or ProbedModel(

@@ -41,7 +41,7 @@ async def score_episode(
             # In order, so that each turn reuses the keys and values of the one before.
             for index, turn in enumerate(episode.turns):
                 if index not in known:
-                    known[index] = (await observer.read(turn, [Watch(probe)]))[probe.name]
+                    known[index] = (await observer.read(turn, [Watch(probe)], live=False))[probe.name]
     traces = [known[index] for index in range(len(live))]
     offline = [
         OfflineTrace(turn=index, step=turn.step, event_id=turn.event_id, trace=traces[index])

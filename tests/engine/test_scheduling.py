@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from probe_monitor.engine.drafting import draft
 from probe_monitor.engine.kv import Pool
 from probe_monitor.engine.requests import Read
 from probe_monitor.engine.scheduler import Scheduler
@@ -56,6 +57,14 @@ def test_a_tight_memory_bound_changes_no_output(tiny_model):
     assert outputs(kv_bytes=300 * BYTES_PER_TOKEN) == outputs()
 
 
+@pytest.mark.parametrize("fleeting", [False, True])
+def test_only_live_transcripts_fill_the_pool(tiny_model, fleeting):
+    engine = new_engine(tiny_model)
+    for seed in range(60):
+        run_all(engine, [Read(random_tokens(68, seed), 60, (3,), False, fleeting)])
+    assert (engine.scheduler.pool.used < 30 * 100 * BYTES_PER_TOKEN) == fleeting
+
+
 def test_settings_and_seeds_belong_to_each_request(tiny_model):
     settings = [
         {"temperature": 1.0, "seed": 1, "max_tokens": 12},
@@ -74,6 +83,38 @@ def test_settings_and_seeds_belong_to_each_request(tiny_model):
     assert [len(ids) for ids in together] == [12, 12, 5, 30, 3]
     assert len(set(together[3])) == 30
     assert together[4] == [77] * 3
+
+
+@pytest.mark.parametrize("settings", [{}, {"temperature": 0.1, "seed": 3, "repetition_penalty": 1.02}])
+def test_guesses_save_steps_and_change_no_token_or_score(tiny_model, tiny_probe, monkeypatch, settings):
+    def outcome():
+        engine, watches, steps = new_engine(tiny_model), [Watch(load_probe(tiny_probe))], []
+        narrow = {"logit_bias": dict.fromkeys([70, 71, 72], 50.0), "max_tokens": 60} | settings
+        requests = [generation(engine, random_tokens(9, seed), watches, **narrow) for seed in range(4)]
+        for request in requests:
+            request.absorb = lambda *outputs, absorb=request.absorb: (steps.append(1), absorb(*outputs))
+        done = run_all(engine, requests)
+        return [c.tokens.ids for c in done], np.array([c.traces["tiny"].scores for c in done]), len(steps)
+
+    tokens, scores, steps = outcome()
+    monkeypatch.setattr("probe_monitor.engine.generation.draft", lambda tokens, limit: tokens[:0])
+    plain_tokens, plain_scores, plain_steps = outcome()
+    assert tokens == plain_tokens and steps < plain_steps == 4 * 61
+    np.testing.assert_allclose(scores, plain_scores, atol=1.01e-4)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "limit", "expected"),
+    [
+        ("abcd", 9, ""),
+        ("abcda", 9, ""),
+        ("abcdeab", 9, "c"),
+        ("abcdefxbcyabc", 9, "de"),
+        ("abcdefabc", 1, "d"),
+    ],
+)
+def test_a_guess_follows_the_longest_match(tokens, limit, expected):
+    assert draft(np.frombuffer(tokens.encode(), np.uint8), limit).tobytes().decode() == expected
 
 
 def test_cancelling_frees_the_request(tiny_model):
@@ -112,7 +153,7 @@ def test_a_batch_that_runs_out_of_memory_is_split(tiny_model):
         run_all(engine, [generation(engine, random_tokens(50, 50), max_tokens=1)])
 
 
-def test_one_onnx_call_scores_a_whole_step(tiny_model, tiny_probe, monkeypatch):
+def test_one_onnx_call_scores_a_token_of_every_turn(tiny_model, tiny_probe, monkeypatch):
     probe, sizes = load_probe(tiny_probe), []
     advance = probe.advance
     monkeypatch.setattr(probe, "advance", lambda s, pieces: (sizes.append(len(s)), advance(s, pieces)))
