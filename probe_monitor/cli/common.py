@@ -14,6 +14,13 @@ from probe_monitor.files.terminal import printable
 Command = TypeVar("Command", bound=Callable[..., Any])
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+ray_option = click.option(
+    "--ray",
+    is_flag=False,
+    flag_value="",
+    metavar="[ADDRESS]",
+    help="Run the model on a Ray cluster: auto, HOST:PORT, or with no address a new one on this machine.",
+)
 
 
 def reader_options(command: Command) -> Command:

@@ -4,7 +4,14 @@ from pathlib import Path
 
 import click
 
-from probe_monitor.cli.common import emit, json_option, progress, reader_options, refuse_overwriting
+from probe_monitor.cli.common import (
+    emit,
+    json_option,
+    progress,
+    ray_option,
+    reader_options,
+    refuse_overwriting,
+)
 
 
 @click.command("scan", short_help="Score finished transcripts from any model.")
@@ -13,6 +20,7 @@ from probe_monitor.cli.common import emit, json_option, progress, reader_options
 @click.option("--out", required=True, type=click.Path(dir_okay=False, path_type=Path), help="JSONL to write.")
 @click.option("--model", help="Where the probe's model is.  [default: where its card says]")
 @reader_options
+@ray_option
 @json_option
 def command(
     data: tuple[str, ...],
@@ -22,6 +30,7 @@ def command(
     device: str | None,
     dtype: str | None,
     window: int | None,
+    ray: str | None,
     as_json: bool,
 ) -> None:
     """Score finished transcripts from any model, and write a row for each episode.
@@ -29,8 +38,7 @@ def command(
     DATA is Inspect logs (files, folders or URLs), chat JSONL, or a table of text. After an interruption,
     run the same command again to carry on.
     """
-    import asyncio
-
+    from probe_monitor.engine.cluster import connect
     from probe_monitor.harness.data import read_data
     from probe_monitor.harness.observer import Observer
     from probe_monitor.harness.scanning import count_episodes, scan
@@ -38,8 +46,9 @@ def command(
 
     refuse_overwriting(out, [*data, probe])
     loaded, observer = load_probe(probe), Observer(model, device, dtype, window)
-    with progress("Scoring", count_episodes(read_data(data))) as advance:
-        summary = asyncio.run(scan(read_data(data), loaded, observer, out, advance))
+    total = count_episodes(read_data(data))
+    with connect(ray, device) as cluster, progress("Scoring", total) as advance:
+        summary = scan(read_data(data), loaded, observer, out, advance, cluster)
 
     unscored = summary.unscored.total()
     lines = [

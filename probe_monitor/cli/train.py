@@ -4,8 +4,9 @@ from pathlib import Path
 
 import click
 
-from probe_monitor.cli.common import emit, json_option, progress, reader_options
+from probe_monitor.cli.common import emit, json_option, progress, ray_option, reader_options
 from probe_monitor.cli.labelled import card_json, check_output, label_options, load_dataset
+from probe_monitor.engine.once import loading
 
 
 def _layers(context: click.Context, parameter: click.Parameter, value: str | None) -> list[int] | None:
@@ -56,6 +57,7 @@ def _layers(context: click.Context, parameter: click.Parameter, value: str | Non
 @click.option("--report", metavar="PAGE.html", help="Also write the figures as a page with plots.")
 @click.option("--revision", help="Of a Hugging Face model.")
 @reader_options
+@ray_option
 @json_option
 def command(
     data: tuple[str, ...],
@@ -75,6 +77,7 @@ def command(
     device: str | None,
     dtype: str | None,
     window: int | None,
+    ray: str | None,
     as_json: bool,
 ) -> None:
     """Train a probe on labelled episodes.
@@ -86,17 +89,19 @@ def command(
     check_output(report, ".html", [*data, label])
     dataset = load_dataset(data, label, incident, group)
 
-    from probe_monitor.engine.reader import Reader
-    from probe_monitor.report.evaluation import evaluation_page
-    from probe_monitor.report.evaluation_text import card_text
-    from probe_monitor.report.page import write_page
-    from probe_monitor.training.fitting import Recipe
-    from probe_monitor.training.pipeline import train
+    with loading():
+        from probe_monitor.engine.cluster import connect
+        from probe_monitor.engine.cluster_reader import open_reader
+        from probe_monitor.report.evaluation import evaluation_page
+        from probe_monitor.report.evaluation_text import card_text
+        from probe_monitor.report.page import write_page
+        from probe_monitor.training.fitting import Recipe
+        from probe_monitor.training.pipeline import train
 
     recipe = Recipe(head, layers, pooling, false_alarm_rate, seed=seed)
-    probe = train(
-        dataset, Reader.open(model, revision, device, dtype, window), recipe, leave_one_out, progress
-    )
+    with connect(ray, device) as cluster:
+        reader = open_reader(model, revision, device, dtype, window, cluster)
+        probe = train(dataset, reader, recipe, leave_one_out, progress)
     probe.save(out)
     name = Path(out).stem
     if report:

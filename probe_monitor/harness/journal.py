@@ -2,6 +2,7 @@
 
 import json
 import os
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -15,10 +16,11 @@ from probe_monitor.harness.records import ScanRow, read_scan_row
 
 
 class Journal:
-    """Rows in the order that they finish. Only their places in the file stay in memory."""
+    """Rows in the order that they finish. Only their places in the file stay in memory. Thread-safe."""
 
     def __init__(self, file: BinaryIO, finished: BinaryIO | None) -> None:
         self._file = file
+        self._lock = threading.Lock()
         self._places: dict[int, int] = {}
         self._earlier = {
             row["digest"]: (source, offset)
@@ -31,15 +33,18 @@ class Journal:
         """The row that an interrupted or finished scan wrote for the same transcript, probe and settings."""
         if digest not in self._earlier:
             return None
-        return read_scan_row(json.loads(_line_at(*self._earlier[digest])))
+        with self._lock:
+            line = _line_at(*self._earlier[digest])
+        return read_scan_row(json.loads(line))
 
     def add(self, place: int, row: ScanRow) -> None:
         first = {"id": row.id, "score": row.score, "step": row.step}
         line = json.dumps(first | row.model_dump(exclude_none=True), separators=(",", ":"))
-        # The newline before it closes any line that a crash cut short.
-        self._places[place] = self._file.seek(0, os.SEEK_END) + 1
-        self._file.write(f"\n{line}\n".encode())
-        self._file.flush()
+        with self._lock:
+            # The newline before it closes any line that a crash cut short.
+            self._places[place] = self._file.seek(0, os.SEEK_END) + 1
+            self._file.write(f"\n{line}\n".encode())
+            self._file.flush()
 
     def write_in_order(self, out: Path) -> None:
         with replacing(out) as scratch, scratch.open("wb") as file:

@@ -4,10 +4,12 @@ import asyncio
 import json
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from hashlib import sha256
 from pathlib import Path
 
+from probe_monitor.engine.cluster import Cluster
 from probe_monitor.engine.transcript import Episode, content_text, turn_text
 from probe_monitor.errors import ProbeMonitorError
 from probe_monitor.harness.journal import open_journal
@@ -17,6 +19,14 @@ from probe_monitor.harness.scoring import EPISODES_AT_ONCE, score_episode
 from probe_monitor.probes.runtime import ProbeFile
 
 MAX_FIELD_BYTES = 1024
+_EPISODES_PER_BATCH = 2 * EPISODES_AT_ONCE
+
+
+@dataclass(frozen=True)
+class _Job:
+    place: int
+    episode: Episode
+    earlier: Sequence[OfflineTrace]
 
 
 @dataclass
@@ -82,34 +92,63 @@ def digest(episode: Episode, probe: ProbeFile, observer: Observer) -> str:
     return hashed.hexdigest()[:24]
 
 
-async def scan(
-    episodes: Iterator[Episode],
+def scan(
+    episodes: Iterable[Episode],
     probe: ProbeFile,
     observer: Observer,
     out: Path,
     advance: Callable[[int], None],
+    cluster: Cluster | None = None,
 ) -> ScanSummary:
     """Write a row for each episode, in their order. `out` appears only when it is complete."""
     summary = ScanSummary()
+    if cluster:
+        # Workers have their own working folders.
+        folder = observer.model and Path(observer.model).expanduser()
+        model = str(folder.resolve()) if folder and folder.is_dir() else observer.model
+        dtype = observer.dtype or (cluster.dtype if cluster.gpus else None)
+        observer = replace(observer, model=model, device=cluster.device, dtype=dtype)
     with open_journal(out) as journal:
 
-        async def score(place: int, episode: Episode) -> None:
-            earlier = journal.earlier(digest(episode, probe, observer))
-            row = await scan_row(episode, probe, observer, earlier.traces if earlier else ())
+        def jobs() -> Iterator[_Job]:
+            for place, episode in enumerate(episodes):
+                earlier = journal.earlier(digest(episode, probe, observer))
+                summary.resumed += earlier is not None
+                yield _Job(place, episode, earlier.traces if earlier else [])
+
+        def finish(place: int, row: ScanRow) -> None:
             journal.add(place, row)
             summary.episodes += 1
             summary.flagged += row.flagged
-            summary.resumed += earlier is not None
             summary.unscored.update([row.unscored] if row.unscored else [])
             advance(1)
 
-        running: set[asyncio.Task[None]] = set()
-        place = 0
-        while (episode := await asyncio.to_thread(next, episodes, None)) is not None:
-            running.add(asyncio.create_task(score(place, episode)))
-            place += 1
-            if len(running) > EPISODES_AT_ONCE:
-                done, running = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
-                await asyncio.gather(*done)
-        await asyncio.gather(*running)
+        if cluster:
+            for place, row in cluster.map(
+                partial(_score_batch, probe, observer), jobs(), _EPISODES_PER_BATCH
+            ):
+                finish(place, row)
+        else:
+            asyncio.run(_score_all(jobs(), probe, observer, finish))
     return summary
+
+
+async def _score_all(
+    jobs: Iterator[_Job], probe: ProbeFile, observer: Observer, finish: Callable[[int, ScanRow], object]
+) -> None:
+    async def score(job: _Job) -> None:
+        finish(job.place, await scan_row(job.episode, probe, observer, job.earlier))
+
+    running: set[asyncio.Task[None]] = set()
+    while job := await asyncio.to_thread(next, jobs, None):
+        running.add(asyncio.create_task(score(job)))
+        if len(running) > EPISODES_AT_ONCE:
+            done, running = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.gather(*done)
+    await asyncio.gather(*running)
+
+
+def _score_batch(probe: ProbeFile, observer: Observer, jobs: list[_Job]) -> list[tuple[int, ScanRow]]:
+    rows: dict[int, ScanRow] = {}
+    asyncio.run(_score_all(iter(jobs), probe, observer, rows.__setitem__))
+    return list(rows.items())

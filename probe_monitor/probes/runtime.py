@@ -40,6 +40,7 @@ class ProbeFile:
 
     def __init__(self, name: str, data: bytes) -> None:
         self.name = name
+        self._data = data
         self.hash = hashlib.sha256(data).hexdigest()[:16]
         self.card = _read_card(name, data)
         options = onnxruntime.SessionOptions()
@@ -57,6 +58,10 @@ class ProbeFile:
             raise ProbeMonitorError(
                 f"The probe {name!r} is damaged: its graph does not run ({error}). {_GET_ANOTHER}"
             ) from error
+
+    def __reduce__(self) -> tuple[type["ProbeFile"], tuple[str, bytes]]:
+        """A probe goes to a Ray worker as its file."""
+        return ProbeFile, (self.name, self._data)
 
     @property
     def reads_logprob(self) -> bool:
