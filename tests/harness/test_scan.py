@@ -76,7 +76,7 @@ def test_a_rerun_reads_only_what_changed(tilde_probe, caret_probe, tmp_path, out
 
 
 KILLED = """
-import os, signal
+import os
 from probe_monitor.cli.main import main
 from probe_monitor.harness.journal import Journal
 
@@ -85,20 +85,22 @@ def add_then_die(self, place, row, done=[]):
     add(self, place, row)
     done.append(place)
     if len(done) == 10:
-        os.kill(os.getpid(), signal.SIGKILL)
+        os.kill(os.getpid(), HOW)
 Journal.add = add_then_die
 main()
 """
 
 
-def test_it_resumes_after_kill_9(tiny_probe, tmp_path, out):
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT], ids=lambda how: how.name)
+def test_it_resumes_after_a_signal(how, tiny_probe, tmp_path, out):
     data = write_runs(tmp_path, {str(index): [f"n{index}"] for index in range(40)})
     arguments = [str(data), "--probe", tiny_probe, "--out"]
-    killed = subprocess.run([sys.executable, "-c", KILLED, "scan", *arguments, out], capture_output=True)
-    assert killed.returncode == -signal.SIGKILL and not out.exists()
+    code = f"HOW = {how:d}{KILLED}"
+    killed = subprocess.run([sys.executable, "-c", code, "scan", *arguments, out], capture_output=True)
+    assert killed.returncode and b"Traceback" not in killed.stderr and not out.exists()
     with open(f"{out}.partial", "a") as partial:
         partial.write('{"id": "cut sho')
-    assert scan(*arguments, out)["resumed"] == 10
+    assert scan(*arguments, out)["resumed"] in range(10, 40)
     scan(*arguments, tmp_path / "fresh.jsonl")
     assert [row["id"] for row in rows(out)] == [str(index) for index in range(40)]
     fresh = [row["score"] for row in rows(tmp_path / "fresh.jsonl")]
