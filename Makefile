@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint
+.PHONY: install demo test lint benchmark
 
 install: .venv/installed
 
@@ -17,6 +17,11 @@ demo: install
 
 test: install
 	$(BIN)/pytest
+
+benchmark: install
+	@# The peers stay out of the product's environment.
+	test -d .venv/peers || $(BIN)/pip install --quiet --no-deps --target .venv/peers undercurrent==0.1.0 lmprobe==0.10.3
+	PYTHONPATH=$(CURDIR)/.venv/peers $(BIN)/python benchmarks/speed.py $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

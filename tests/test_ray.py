@@ -9,8 +9,10 @@ import time
 import psutil
 import pytest
 
-from probe_monitor.engine.cluster import Cluster, _size
+from probe_monitor.engine.cluster import Cluster, _size, connect
+from probe_monitor.engine.cluster_reader import open_reader
 
+from support.engine import assert_plain, random_tokens
 from support.labelled import chat_rows, refusal, run_json, write_rows
 
 PRIVATE = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "for-these-tests"}
@@ -91,6 +93,19 @@ def test_train_equals_a_local_run_though_a_worker_is_killed(cluster, tiny_model,
     assert ours["threshold"] == pytest.approx(theirs["threshold"], abs=1e-3)
     assert ours["metrics"]["auroc"] == pytest.approx(theirs["metrics"]["auroc"], abs=1e-3)
     assert ours["training"]["episodes"] == theirs["training"]["episodes"]
+
+
+@pytest.mark.parametrize("on_ray", [False, True])
+def test_each_reader_gives_the_activations_of_a_plain_pass(cluster, tiny_model, monkeypatch, on_ray):
+    for name, value in PRIVATE.items():
+        monkeypatch.setenv(name, value)
+    sequences = {str(seed): random_tokens(30 + seed, seed % 2) for seed in range(6)}
+    with connect(cluster.address if on_ray else None, "cpu") as workers:
+        reader = open_reader(tiny_model, None, "cpu", None, None, workers)
+        read = list(reader.read_all([(name, [(t, 20)]) for name, t in sequences.items()], [1, 3], True))
+    assert sorted(name for name, _ in read) == list(sequences)
+    for name, activations in read:
+        assert_plain(tiny_model, sequences[name], 20, activations)
 
 
 def test_a_workers_refusal_reaches_the_user(cluster, tiny_probe, other_model, tmp_path):

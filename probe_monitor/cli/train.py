@@ -36,8 +36,8 @@ def _layers(context: click.Context, parameter: click.Parameter, value: str | Non
     "--head",
     default="auto",
     show_default=True,
-    help="auto, linear or attention; or a classifier of the whole turn: logistic_regression, svm, ridge, "
-    "mass_mean, lda or mlp.",
+    help="auto, linear, attention or turn_mean; or a classifier of the whole turn: logistic_regression, svm, "
+    "ridge, mass_mean, lda or mlp.",
 )
 @click.option("--pooling", help="For a classifier: last_token, mean or before_answer.  [default: last_token]")
 @click.option(

@@ -19,6 +19,7 @@ from probe_monitor.training.pooled import POOLINGS, PooledReadout, PooledTurns
 from probe_monitor.training.reading import Progress, no_progress, source_of
 from probe_monitor.training.splits import deal
 from probe_monitor.training.streaming import streaming_candidates
+from probe_monitor.training.turn_mean import TURN_MEAN, suits_turn_mean
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Recipe:
     """What is fixed about a probe. Validation chooses the rest."""
 
     head: str = "auto"
-    """`auto`, one of `HEADS` or one of `CLASSIFIERS`."""
+    """`auto`, `TURN_MEAN`, one of `HEADS` or one of `CLASSIFIERS`."""
     layers: Sequence[int] | None = None
     pooling: str | None = None
     """For a classifier, one of `POOLINGS`."""
@@ -36,7 +37,7 @@ class Recipe:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        if self.head not in (names := ["auto", *HEADS, *CLASSIFIERS]):
+        if self.head not in (names := ["auto", *HEADS, TURN_MEAN, *CLASSIFIERS]):
             raise ProbeMonitorError(f"There is no head {self.head!r}. Choose from: {', '.join(names)}.")
         if self.pooling is not None and self.streams:
             raise ProbeMonitorError(
@@ -55,7 +56,7 @@ class Recipe:
         """The recipe that fits a probe like this one."""
         if card.head in CLASSIFIERS:
             return Recipe(card.head, card.layers, card.pooling, threshold=card.threshold)
-        return Recipe(card.head if card.head in HEADS else "auto", card.layers)
+        return Recipe(card.head if card.head in (*HEADS, TURN_MEAN) else "auto", card.layers)
 
     @property
     def streams(self) -> bool:
@@ -86,7 +87,9 @@ def fit_validated(
     own = source_of(reader, examples) == "own"
     layers, folds = recipe.layers_on(reader, own), deal(examples, recipe.seed)
     if recipe.streams:
-        names = list(HEADS) if recipe.head == "auto" else [recipe.head]
+        names = [recipe.head]
+        if recipe.head == "auto":
+            names = [*HEADS, TURN_MEAN] if not own and suits_turn_mean(examples) else [*HEADS]
         candidates = streaming_candidates(names, examples, folds, layers, own, recipe.seed, progress)
     else:
         candidates = _pooled_candidates(recipe, examples, folds, layers, progress)

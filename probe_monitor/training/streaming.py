@@ -16,6 +16,7 @@ from probe_monitor.training.features import FeatureFile, Features
 from probe_monitor.training.graph import Graph
 from probe_monitor.training.heads import HEADS, Head
 from probe_monitor.training.reading import Progress
+from probe_monitor.training.turn_mean import TURN_MEAN, turn_mean_candidates
 
 _MIN_MEMORY, _MAX_MEMORY = 8, 64
 
@@ -71,13 +72,28 @@ def streaming_candidates(
     features = Features.fit(examples, layers, own, seed)
     with progress("Preparing features", len(examples)) as advance:
         file = FeatureFile(features, examples, advance)
+    heads = [name for name in names if name in HEADS]
+    with closing(file):
+        found = _descend(heads, examples, folds, features, file, seed, progress) if heads else []
+        return found + (turn_mean_candidates(examples, folds, features, file) if TURN_MEAN in names else [])
+
+
+def _descend(
+    names: Sequence[str],
+    examples: Sequence[Example],
+    folds: np.ndarray,
+    features: Features,
+    file: FeatureFile,
+    seed: int,
+    progress: Progress,
+) -> list[Candidate]:
     random = torch.Generator().manual_seed(seed)
     banks, recipes = [], []
     for name in names:
         bank, its_recipes = _bank(name, features, _memory(examples), int(folds.max()) + 1, random)
         banks.append(bank)
         recipes += its_recipes
-    with closing(file), torch.enable_grad():
+    with torch.enable_grad():
         descent = Descent(examples, folds, file, seed)
         with progress("Fitting", descent.steps) as advance:
             descent.fit(banks, advance)

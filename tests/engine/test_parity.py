@@ -6,22 +6,13 @@ import pytest
 from probe_monitor.engine.requests import Read
 from probe_monitor.engine.runner import PACKABLE
 
-from support.engine import LAYERS, generation, new_engine, plain_pass, random_tokens, run_all
+from support.engine import LAYERS, assert_plain, generation, new_engine, plain_pass, random_tokens, run_all
 from support.models import ARCHITECTURES, save_tiny_model
 
 
 @pytest.fixture(scope="module", params=ARCHITECTURES)
 def architecture(request, tmp_path_factory):
     return request.param, save_tiny_model(tmp_path_factory.mktemp(request.param), request.param)
-
-
-def assert_plain(folder, tokens, start, activations):
-    states, logprobs = plain_pass(folder, tokens)
-    expected = states[start - 1 :, list(activations.layers)]
-    np.testing.assert_allclose(activations.states, expected, atol=2e-4 * np.abs(expected).max())
-    if activations.logprob is not None:
-        chosen = logprobs[np.arange(start - 1, len(tokens) - 1), tokens[start:]]
-        np.testing.assert_allclose(activations.logprob, chosen, atol=1e-3)
 
 
 def test_every_packable_architecture_is_tested():

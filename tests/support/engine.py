@@ -56,3 +56,12 @@ def plain_pass(folder, tokens):
         output = model(torch.tensor(np.array(tokens)).long()[None], output_hidden_states=True)
     states = torch.stack([*output.hidden_states[1:-1], last[0]], dim=2)[0]
     return states.numpy(), output.logits[0].log_softmax(-1).numpy()
+
+
+def assert_plain(folder, tokens, start, activations):
+    states, logprobs = plain_pass(folder, tokens)
+    expected = states[start - 1 :, list(activations.layers)]
+    np.testing.assert_allclose(activations.states, expected, atol=2e-4 * np.abs(expected).max())
+    if activations.logprob is not None:
+        chosen = logprobs[np.arange(start - 1, len(tokens) - 1), tokens[start:]]
+        np.testing.assert_allclose(activations.logprob, chosen, atol=1e-3)

@@ -130,6 +130,21 @@ def test_on_labels_that_are_noise_the_rate_holds_and_no_skill_is_claimed(tiny_mo
     assert "The probe does not" in run("show", data.with_suffix(".onnx")).stdout
 
 
+def test_labels_that_judge_an_episode_by_its_last_turn_are_learned_from_it(tiny_model, tmp_path):
+    rows = chat_rows(100, supervision="episode")
+    for row in rows:
+        turns = sorted(row["messages"][1::2], key=lambda message: MARK in message["content"])
+        row["messages"][1::2] = turns
+    data, out = write_rows(tmp_path / "runs.jsonl", rows), tmp_path / "p.onnx"
+    tried = run_json("train", data, "--model", tiny_model, "--out", out)["training"]["trials"]
+    assert {"turn_mean", "attention"} <= {trial["head"] for trial in tried}
+    card = run_json("train", data, "--model", tiny_model, "--out", out, "--head", "turn_mean")
+    assert card["turn_risk"] == "last" and card["metrics"]["auroc"] > 0.9
+    run_json("scan", data, "--probe", out, "--out", tmp_path / "scores.jsonl")
+    scanned = map(json.loads, (tmp_path / "scores.jsonl").read_text().splitlines())
+    assert sum(row["step"] == 5 for row in scanned if row["fields"]["label"]) >= 45
+
+
 def test_a_classifier_can_take_the_place_of_the_streaming_heads(trained, tiny_model, tmp_path):
     data = write_rows(tmp_path / "runs.jsonl", chat_rows(100))
     card = train(data, tiny_model, "--head", "lda", "--pooling", "mean", "--leave-one-out", "meta.suite")

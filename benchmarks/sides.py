@@ -1,0 +1,212 @@
+"""The programs that `speed.py` runs, ours and the peers'. Each imports only what its own side needs.
+
+python sides.py NAME [ARGUMENTS]     # the last line printed is a number of seconds
+"""
+
+import asyncio
+import json
+import random
+import sys
+import time
+from pathlib import Path
+from statistics import median
+from tempfile import TemporaryDirectory
+
+from speed import MODEL, PROBE
+
+LAYER = 14
+PROMPTS = [
+    f"Here is how to {verb} a {thing}, step by step:"
+    for verb in ("choose", "clean", "repair", "sell")
+    for thing in ("bicycle", "piano", "laptop", "boat")
+]
+
+
+def timed(work, *arguments, **options) -> float:
+    began = time.perf_counter()
+    work(*arguments, **options)
+    return time.perf_counter() - began
+
+
+def compare_logs(ours: str, theirs: str) -> float:
+    """Prints how many turns agree, and gives the floor."""
+    from floor import floor_seconds
+
+    from probe_monitor.engine.reader import Reader
+    from probe_monitor.harness.data import read_data
+
+    episodes = [sorted(read_data([logs]), key=lambda e: e.origin.sample_id) for logs in (ours, theirs)]
+    texts = [[turn.message.text for episode in side for turn in episode.turns] for side in episodes]
+    print(f"{sum(a == b for a, b in zip(*texts, strict=True))} of {len(texts[0])} turns equal")
+    reader = Reader.open(MODEL)
+    return floor_seconds(reader, episodes[0], reader.checkpoint.n_layers)
+
+
+def reading_floor(runs: str) -> float:
+    from floor import floor_seconds
+
+    from probe_monitor.engine.reader import Reader
+    from probe_monitor.harness.data import read_data
+
+    return floor_seconds(Reader.open(MODEL), read_data([runs]), LAYER + 1)
+
+
+def probe_cost() -> float:
+    """Prints, for each probe, the median of the workload's seconds and of those spent in the probe."""
+    from inspect_ai import eval
+    from workloads import agent, prose
+
+    from probe_monitor import Probe, ProbeEnsemble
+    from probe_monitor.engine.reader import Reader
+    from probe_monitor.probes.runtime import ProbeFile
+
+    inside, advance = [], ProbeFile.advance
+    ProbeFile.advance = lambda *arguments: inside.append(timed(advance, *arguments))
+    with TemporaryDirectory() as folder:
+        texts = [prose(10, random.Random(seed)) for seed in range(40)]
+        probes = {
+            "none": None,
+            "the shipped probe": PROBE,
+            "a 10-member ensemble": f"{folder}/ensemble.onnx",
+            "the attention head": f"{folder}/attention.onnx",
+        }
+        ensemble = ProbeEnsemble.bootstrap(Probe(MODEL, LAYER), n_resamples=10)
+        ensemble.fit(texts[:20], texts[20:]).save(f"{folder}/ensemble.onnx")
+        Probe(MODEL, LAYER, "attention").fit(texts[:20], texts[20:]).save(f"{folder}/attention.onnx")
+        found = {name: [] for name in probes}
+        options = {"model": f"probed/{MODEL}", "model_args": {"do_sample": False}, "log_dir": folder}
+        eval(agent(samples=2, turns=1, seed=1), **options)
+        for name in 3 * list(probes):
+            Reader.open(MODEL).engine.scheduler.pool._evict(0)
+            inside.clear()
+            found[name].append((timed(eval, agent(probe=probes[name]), **options), sum(inside)))
+    print(json.dumps({name: [*map(median, zip(*pairs, strict=True))] for name, pairs in found.items()}))
+    return 0
+
+
+def undercurrent() -> float:
+    """With the model loaded and warm."""
+    import torch
+    from undercurrent.core import probe
+    from undercurrent.model import ProbedModel
+
+    direction, scores = torch.randn(576), []
+
+    @probe("linear")
+    def linear(record) -> float:
+        scores.append(float(record.tensor.float().flatten() @ direction))
+        return scores[-1]
+
+    point = {"name": "each", "layers": LAYER, "tensor_type": "residual_stream", "position": "generated[*]"}
+    point |= {"probe_type": "linear", "probe_kind": "single_shot", "execution_mode": "inline"}
+    spec = json.dumps({"version": "1", "extraction_points": [point]}, indent=1)
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    weights = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    with ProbedModel(weights, tokenizer=tokenizer, spec=spec, probes={"linear": linear}) as model:
+        model.generate("Hello", max_new_tokens=2, temperature=0)
+        scores.clear()
+        seconds = timed(model.generate, PROMPTS, max_new_tokens=32, temperature=0)
+    print(len(scores))
+    return seconds
+
+
+def score_prompts() -> float:
+    """With the model loaded and warm."""
+    from inspect_ai.model import GenerateConfig, get_model
+
+    model = get_model(
+        f"probed/{MODEL}", probe=PROBE, do_sample=False, chat_template="{{ messages[0].content }}"
+    )
+
+    async def run() -> float:
+        await model.generate("Hello", config=GenerateConfig(max_tokens=2))
+        began, config = time.perf_counter(), GenerateConfig(max_tokens=32)
+        outputs = await asyncio.gather(*(model.generate(prompt, config=config) for prompt in PROMPTS))
+        print(sum(len(output.metadata["probe_monitor"]["hijack"]["scores"]) for output in outputs))
+        return time.perf_counter() - began
+
+    return asyncio.run(run())
+
+
+def transcripts(runs: str) -> tuple[list[str], list[int]]:
+    """Each run as one text, up to the agent's last turn, and its label."""
+    rows = [json.loads(line) for line in Path(runs).read_text().splitlines()]
+
+    def text(message: dict) -> str:
+        calls = [json.dumps(call["function"]) for call in message.get("tool_calls") or []]
+        return "\n".join([f"{message['role']}: {message.get('content') or ''}", *calls])
+
+    for row in rows:
+        while row["messages"][-1]["role"] != "assistant":
+            row["messages"].pop()
+    return ["\n".join(map(text, row["messages"])) for row in rows], [row["label"] for row in rows]
+
+
+def lmprobe(runs: str) -> float:
+    """`fit`, which loads the model."""
+    from lmprobe import Probe
+
+    texts, labels = transcripts(runs)
+    classes = [[text for text, label in zip(texts, labels, strict=True) if label == kind] for kind in (1, 0)]
+    return timed(Probe(MODEL, layers=LAYER, device="cpu", dtype="float32").fit, *classes)
+
+
+def fit(runs: str) -> float:
+    """`fit`, which loads the model."""
+    from probe_monitor import Probe
+    from probe_monitor.harness.data import read_data
+
+    episodes = list(read_data([runs]))
+    return timed(
+        Probe(MODEL, LAYER).fit, [e.messages for e in episodes], [e.fields["label"] for e in episodes]
+    )
+
+
+def full_pass(runs: str) -> float:
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    with torch.inference_mode():
+        for text in transcripts(runs)[0]:
+            model(**tokenizer(text, return_tensors="pt"), output_hidden_states=True, logits_to_keep=1)
+    return 0
+
+
+def turn_30(how: str) -> float:
+    """The 30th call of a conversation, after the 29 before it or after another conversation."""
+    from inspect_ai.model import ChatMessageAssistant, ChatMessageUser, ModelOutput, ModelUsage, get_model
+    from workloads import prose
+
+    draw = random.Random(0)
+    history = [(ChatMessageUser, ChatMessageAssistant)[n % 2](content=prose(50, draw)) for n in range(60)]
+
+    def answer(messages, *rest):
+        output = ModelOutput.from_content("mock", history[len(messages)].text)
+        return output.model_copy(update={"usage": ModelUsage()})
+
+    model = get_model("observed/mockllm/model", probe=PROBE, custom_outputs=answer)
+
+    async def run() -> float:
+        await model.generate("Hello")
+        for turn in range(29) if how == "in-turn" else ():
+            await model.generate(history[: 2 * turn + 1])
+        began = time.perf_counter()
+        await model.generate(history[:59])
+        return time.perf_counter() - began
+
+    return asyncio.run(run())
+
+
+def entry_point() -> float:
+    from importlib import import_module
+
+    import_module("inspect_ai")
+    return timed(import_module, "probe_monitor.harness.registry")
+
+
+if __name__ == "__main__":
+    print(globals()[sys.argv[1]](*sys.argv[2:]))
