@@ -126,12 +126,12 @@ def connect(address: str | None, device: str | None) -> Iterator[Cluster | None]
         raise ProbeMonitorError(
             f"Cannot join the Ray cluster at {address}. Check it with `ray status`. The cause: {error}"
         ) from error
-    try:
-        _quieten()
-        with redirect_stdout(sys.stderr):  # where Ray would report a dead worker
+    with redirect_stdout(sys.stderr):  # where Ray would report a dead worker, at the latest on shutting down
+        try:
+            _quieten()
             yield _size([node["Resources"] for node in ray.nodes() if node["Alive"]], device)
-    finally:
-        ray.shutdown()
+        finally:
+            ray.shutdown()
 
 
 def _quieten() -> None:
