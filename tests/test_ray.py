@@ -22,7 +22,7 @@ from ray.cluster_utils import Cluster
 
 cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 0, "include_dashboard": False})
 for _ in range(2):
-    cluster.add_node(num_cpus=1)
+    cluster.add_node(num_cpus=1, num_gpus=1)  # in name only
 print(cluster.address, flush=True)
 sys.stdin.read()
 cluster.shutdown()
@@ -46,7 +46,7 @@ def cluster(tmp_path_factory):
 def start(cluster, *arguments, **environment):
     command = [sys.executable, "-c", "from probe_monitor.cli.main import main; main()", *map(str, arguments)]
     return subprocess.Popen(
-        [*command, "--json", "--ray", cluster.address],
+        [*command, "--json", "--device", "cpu", "--ray", cluster.address],
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
@@ -106,6 +106,14 @@ def test_each_reader_gives_the_activations_of_a_plain_pass(cluster, tiny_model, 
     assert sorted(name for name, _ in read) == list(sequences)
     for name, activations in read:
         assert_plain(tiny_model, sequences[name], 20, activations)
+
+
+def test_a_worker_is_given_a_gpu(cluster, monkeypatch):
+    for name, value in PRIVATE.items():
+        monkeypatch.setenv(name, value)
+    with connect(cluster.address, None) as workers:
+        found = workers.map(lambda batch: [(n, os.environ["CUDA_VISIBLE_DEVICES"]) for n in batch], [1, 2], 2)
+        assert list(found) == [(1, "0"), (2, "0")]
 
 
 def test_a_workers_refusal_reaches_the_user(cluster, tiny_probe, other_model, tmp_path):

@@ -57,7 +57,7 @@ class Cluster:
         done = ray.data.from_arrow_refs(blocks).map_batches(
             _Worker,
             fn_constructor_args=(work,),
-            batch_size=None,
+            batch_size=1,  # a row holds a whole batch
             batch_format="pyarrow",
             compute=ray.data.ActorPoolStrategy(min_size=1, initial_size=workers, max_size=workers),
             num_cpus=self.cpus,
