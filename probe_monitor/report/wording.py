@@ -83,7 +83,11 @@ def against_random(f: Findings) -> str:
         return f"{start} {span}."
     if is_best_case(f):
         return f"{start} {span}, so this is up to {f.times_random:.1f} times as many."
-    return f"{start} about {roughly(f.random_expected)}, so this is about {f.times_random:.1f} times as many."
+    least, most = f.found / f.random_expected_high, f.found / f.random_expected_low
+    return (
+        f"{start} about {roughly(f.random_expected)}, so this is about {f.times_random:.1f} times as many "
+        f"(anywhere from {least:.1f} to {most:.1f})."
+    )
 
 
 def still_missed(f: Findings) -> str:
@@ -94,9 +98,11 @@ def still_missed(f: Findings) -> str:
         return f"The random lane {why}, so as many as {f.missed_high:,} incidents could have been missed."
     if is_best_case(f):
         return f"The random lane found none, but with 95% confidence up to {f.missed_high:,} could remain."
+    drawn = f.lanes["random"].reviewed if "random" in f.lanes else 0
+    basis = f", from {count(drawn, 'random review')}" if drawn else ""
     return (
         f"With 95% confidence, {f.missed_low:,} to {f.missed_high:,} more are still out there. "
-        f"The estimate is {roughly(f.missed)}."
+        f"The estimate is {roughly(f.missed)}{basis}."
     )
 
 
