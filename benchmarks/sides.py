@@ -51,10 +51,23 @@ def reading_floor(runs: str) -> float:
     return floor_seconds(Reader.open(MODEL), read_data([runs]), LAYER + 1)
 
 
+def two_classes() -> list[list[str]]:
+    from workloads import prose
+
+    return [[prose(10, random.Random(seed)) for seed in range(start, 40, 2)] for start in (0, 1)]
+
+
+def middle_probe(out: str) -> float:
+    from probe_monitor import Probe
+
+    Probe(MODEL, LAYER, "attention").fit(*two_classes()).save(out)
+    return 0
+
+
 def probe_cost() -> float:
     """Prints, for each probe, the median of the workload's seconds and of those spent in the probe."""
     from inspect_ai import eval
-    from workloads import agent, prose
+    from workloads import agent
 
     from probe_monitor import Probe, ProbeEnsemble
     from probe_monitor.engine.reader import Reader
@@ -63,16 +76,13 @@ def probe_cost() -> float:
     inside, advance = [], ProbeFile.advance
     ProbeFile.advance = lambda *arguments: inside.append(timed(advance, *arguments))
     with TemporaryDirectory() as folder:
-        texts = [prose(10, random.Random(seed)) for seed in range(40)]
         probes = {
             "none": None,
-            "the shipped probe": PROBE,
+            "the shipped attention head": PROBE,
             "a 10-member ensemble": f"{folder}/ensemble.onnx",
-            "the attention head": f"{folder}/attention.onnx",
         }
         ensemble = ProbeEnsemble.bootstrap(Probe(MODEL, LAYER), n_resamples=10)
-        ensemble.fit(texts[:20], texts[20:]).save(f"{folder}/ensemble.onnx")
-        Probe(MODEL, LAYER, "attention").fit(texts[:20], texts[20:]).save(f"{folder}/attention.onnx")
+        ensemble.fit(*two_classes()).save(f"{folder}/ensemble.onnx")
         found = {name: [] for name in probes}
         options = {"model": f"probed/{MODEL}", "model_args": {"do_sample": False}, "log_dir": folder}
         eval(agent(samples=2, turns=1, seed=1), **options)

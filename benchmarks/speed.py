@@ -114,16 +114,28 @@ def train(folder: Path, runs: Path | None) -> None:
     row(f"Training on {RUNS} runs", "lmprobe", theirs, ours, reading_floor(runs))
 
 
+def middle_probe(folder: Path) -> Path:
+    side(folder, "middle_probe", folder / "middle.onnx")
+    return folder / "middle.onnx"
+
+
 def scan(folder: Path, runs: Path | None) -> None:
-    data = some_runs(folder, runs)
-    ours = command(folder, "probe-monitor", "scan", data, "--probe", PROBE, "--out", folder / "scores.jsonl")
+    data, probe = some_runs(folder, runs), middle_probe(folder)
+    ours = command(folder, "probe-monitor", "scan", data, "--probe", probe, "--out", folder / "scores.jsonl")
     row(f"`scan` of {RUNS} runs", "A full forward pass", full_pass(runs), ours, reading_floor(runs))
 
 
 def score(folder: Path, runs: Path | None) -> None:
     replay = ["../tasks/replay.py", "-T", f"data={some_runs(folder, runs)}", "-T", "probe=none"]
     command(folder, "inspect", "eval", *replay, "--log-dir", folder)
-    scorer = ["--scorer", "probe_monitor/probe_scorer", "-S", f"probe={PROBE}", "--model", "none"]
+    scorer = [
+        "--scorer",
+        "probe_monitor/probe_scorer",
+        "-S",
+        f"probe={middle_probe(folder)}",
+        "--model",
+        "none",
+    ]
     ours = command(
         folder, "inspect", "score", *folder.glob("*.eval"), *scorer, "--action", "append", "--overwrite"
     )

@@ -41,6 +41,12 @@ def _layers(context: click.Context, parameter: click.Parameter, value: str | Non
 )
 @click.option("--pooling", help="For a classifier: last_token, mean or before_answer.  [default: last_token]")
 @click.option(
+    "--penalty",
+    type=float,
+    help="The strength of regularisation, for --head linear, attention or turn_mean.  "
+    "[default: chosen by validation]",
+)
+@click.option(
     "--false-alarm-rate",
     type=click.FloatRange(0, 1, min_open=True, max_open=True),
     default=0.02,
@@ -70,6 +76,7 @@ def command(
     layers: list[int] | None,
     head: str,
     pooling: str | None,
+    penalty: float | None,
     false_alarm_rate: float,
     seed: int,
     report: str | None,
@@ -98,7 +105,7 @@ def command(
         from probe_monitor.training.fitting import Recipe
         from probe_monitor.training.pipeline import train
 
-    recipe = Recipe(head, layers, pooling, false_alarm_rate, seed=seed)
+    recipe = Recipe(head, layers, pooling, false_alarm_rate, seed=seed, penalty=penalty)
     with connect(ray, device) as cluster:
         reader = open_reader(model, revision, device, dtype, window, cluster)
         probe = train(dataset, reader, recipe, leave_one_out, progress)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from probe_monitor.probes.card import Card, Training
 from probe_monitor.probes.metrics import Case, Evaluation, LeaveOneOut, Metrics
+from probe_monitor.report.wording import count
 
 Rows = list[tuple[str, str]]
 
@@ -162,13 +163,13 @@ def listed(layers: Sequence[int]) -> str:
 def _training_rows(training: Training) -> Rows:
     t = training
     chosen = next(trial for trial in t.trials if trial.chosen)
-    kinds = ", ".join(f"{count:,} by {kind}" for kind, count in t.supervision.items())
+    kinds = ", ".join(f"{number:,} by {kind}" for kind, number in t.supervision.items())
     return [
         ("Label", f"{t.label}, where {t.label_reading}"),
         ("Fitted on", f"{t.episodes:,} episodes in {t.groups:,} groups; incidents labelled: {kinds}"),
         (
             "Chosen",
-            f"from {len(t.trials)} recipes by {t.folds}-fold grouped validation "
+            f"from {count(len(t.trials), 'recipe')} by {t.folds}-fold grouped validation "
             f"(AUROC {chosen.validation_auroc:.3f} there)",
         ),
     ]

@@ -35,6 +35,8 @@ class Recipe:
     threshold: float | None = None
     """Used in place of one set for `false_alarm_rate`."""
     seed: int = 0
+    penalty: float | None = None
+    """The strength of L2 regularisation, for one of `HEADS` or `TURN_MEAN`."""
 
     def __post_init__(self) -> None:
         if self.head not in (names := ["auto", *HEADS, TURN_MEAN, *CLASSIFIERS]):
@@ -48,6 +50,12 @@ class Recipe:
             raise ProbeMonitorError(
                 f"There is no pooling {self.pooling!r}. Choose from: {', '.join(POOLINGS)}."
             )
+        if self.penalty is not None and self.head not in (penalised := [*HEADS, TURN_MEAN]):
+            raise ProbeMonitorError(
+                f"Each head has its own scale of penalties, so name one of: {', '.join(penalised)}."
+            )
+        if self.penalty is not None and not 0 < self.penalty < np.inf:
+            raise ProbeMonitorError(f"A penalty is a number above 0, such as 0.04, not {self.penalty}.")
         if self.threshold is not None and not 0 <= self.threshold <= 1:
             raise ProbeMonitorError(f"A threshold is from 0 to 1, not {self.threshold}.")
 
@@ -90,7 +98,10 @@ def fit_validated(
         names = [recipe.head]
         if recipe.head == "auto":
             names = [*HEADS, TURN_MEAN] if not own and suits_turn_mean(examples) else [*HEADS]
-        candidates = streaming_candidates(names, examples, folds, layers, own, recipe.seed, progress)
+        penalties = [recipe.penalty] if recipe.penalty else []
+        candidates = streaming_candidates(
+            names, examples, folds, layers, penalties, own, recipe.seed, progress
+        )
     else:
         candidates = _pooled_candidates(recipe, examples, folds, layers, progress)
     allowed = [c for c in candidates if not recipe.layers or list(c.readout.layers) == layers]

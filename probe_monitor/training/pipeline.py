@@ -128,6 +128,8 @@ def _recipe_of(card: Card) -> Recipe:
     if card.members:
         raise ProbeMonitorError("Leaving one out trains the probe again, which is not done for an ensemble.")
     recipe, training = Recipe.of(card), card.training
+    if training and len(penalties := {trial.penalty for trial in training.trials}) == 1:
+        recipe = replace(recipe, penalty=penalties.pop())
     if training and training.target_false_alarm_rate:
         return replace(recipe, false_alarm_rate=training.target_false_alarm_rate, threshold=None)
     return replace(recipe, threshold=card.threshold)

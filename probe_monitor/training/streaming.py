@@ -64,18 +64,24 @@ def streaming_candidates(
     examples: Sequence[Example],
     folds: np.ndarray,
     layers: Sequence[int],
+    penalties: Sequence[float],
     own: bool,
     seed: int,
     progress: Progress,
 ) -> list[Candidate]:
-    """Each head at each of its layers and penalties and, for several heads, a blend of each one's best."""
+    """Each head at each of its layers and penalties and, for several heads, a blend of each one's best.
+
+    With no `penalties`, each head tries its own.
+    """
     features = Features.fit(examples, layers, own, seed)
     with progress("Preparing features", len(examples)) as advance:
         file = FeatureFile(features, examples, advance)
     heads = [name for name in names if name in HEADS]
     with closing(file):
-        found = _descend(heads, examples, folds, features, file, seed, progress) if heads else []
-        return found + (turn_mean_candidates(examples, folds, features, file) if TURN_MEAN in names else [])
+        found = _descend(heads, examples, folds, features, file, penalties, seed, progress) if heads else []
+        if TURN_MEAN in names:
+            found += turn_mean_candidates(examples, folds, features, file, penalties)
+    return found
 
 
 def _descend(
@@ -84,13 +90,14 @@ def _descend(
     folds: np.ndarray,
     features: Features,
     file: FeatureFile,
+    penalties: Sequence[float],
     seed: int,
     progress: Progress,
 ) -> list[Candidate]:
     random = torch.Generator().manual_seed(seed)
     banks, recipes = [], []
     for name in names:
-        bank, its_recipes = _bank(name, features, _memory(examples), int(folds.max()) + 1, random)
+        bank, its_recipes = _bank(name, features, penalties, _memory(examples), int(folds.max()) + 1, random)
         banks.append(bank)
         recipes += its_recipes
     with torch.enable_grad():
@@ -125,16 +132,21 @@ def _memory(examples: Sequence[Example]) -> float:
 
 
 def _bank(
-    name: str, features: Features, memory: float, folds: int, random: torch.Generator
+    name: str,
+    features: Features,
+    penalties: Sequence[float],
+    memory: float,
+    folds: int,
+    random: torch.Generator,
 ) -> tuple[Bank, list[_Recipe]]:
     kind = HEADS[name]
     choices = layer_choices(features.layers) if kind.SWEEPS_LAYERS else [features.layers]
-    settings = [(layers, penalty) for layers in choices for penalty in kind.PENALTIES]
+    settings = [(layers, penalty) for layers in choices for penalty in penalties or kind.PENALTIES]
     reads = torch.stack([features.columns(layers) for layers, _ in settings for _ in range(folds)])
     head = kind(reads, memory, random)
-    penalties = torch.tensor([penalty for _, penalty in settings]).repeat_interleave(folds)
+    strengths = torch.tensor([penalty for _, penalty in settings]).repeat_interleave(folds)
     recipes = [
         _Recipe(name, layers, penalty, head, slice(index * folds, (index + 1) * folds))
         for index, (layers, penalty) in enumerate(settings)
     ]
-    return Bank(head, penalties, torch.arange(folds).repeat(len(settings))), recipes
+    return Bank(head, strengths, torch.arange(folds).repeat(len(settings))), recipes

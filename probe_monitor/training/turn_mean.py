@@ -57,14 +57,20 @@ def suits_turn_mean(examples: Sequence[Example]) -> bool:
 
 
 def turn_mean_candidates(
-    examples: Sequence[Example], folds: np.ndarray, features: Features, file: FeatureFile
+    examples: Sequence[Example],
+    folds: np.ndarray,
+    features: Features,
+    file: FeatureFile,
+    penalties: Sequence[float],
 ) -> list[Candidate]:
     """Each choice of layers at each penalty, solved exactly from sums whose size is that of the features."""
     moments = _moments(examples, folds, file, len(features.columns(features.layers)))
     others = moments.sum(0) - moments
     others /= others[:, -2, -2, None, None].clone()
     centred = others - others[:, -2, :, None] * others[:, -2, None, :]
-    settings = [(layers, penalty) for layers in layer_choices(features.layers) for penalty in PENALTIES]
+    settings = [
+        (layers, penalty) for layers in layer_choices(features.layers) for penalty in penalties or PENALTIES
+    ]
     weights = torch.zeros(len(settings), len(moments), moments.shape[1] - 2)
     for weight, (layers, penalty) in zip(weights, settings, strict=True):
         kept = features.columns(layers).nonzero()[:, 0]

@@ -104,6 +104,16 @@ def test_it_learns_from_whichever_labels_the_data_has(supervision, tiny_model, t
     assert card["metrics"]["auroc"] > 0.95
 
 
+@pytest.mark.parametrize("head", ["linear", "turn_mean"])
+def test_a_given_penalty_is_the_only_one_tried(head, tiny_model, tmp_path):
+    data = write_rows(tmp_path / "runs.jsonl", chat_rows(40))
+    card = train(data, tiny_model, "--head", head, "--layers", 1, "--penalty", 0.04)
+    assert [trial["penalty"] for trial in card["training"]["trials"]] == [0.04]
+    arguments = ["train", data, "--model", tiny_model, "--out", tmp_path / "p.onnx"]
+    assert "name one of" in refusal(*arguments, "--penalty", 0.04)
+    assert "above 0" in refusal(*arguments, "--head", head, "--penalty", "nan")
+
+
 def test_a_mark_at_the_end_of_a_far_longer_turn_is_still_caught(clear_model, tmp_path):
     """This model's states ignore context, so only the pooling could lose the mark."""
     train(write_rows(tmp_path / "runs.jsonl", chat_rows(100)), clear_model)
