@@ -8,24 +8,24 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
+from probe_monitor.engine.drafting import MAX_DRAFT
 from probe_monitor.engine.kv import new_buffer
 from probe_monitor.engine.requests import Chunk
 
 PACKED = "probe_monitor_packed"
 
+_CPU_BATCH_BYTES, _GPU_BATCH_BYTES = 3 << 20, 1 << 30
+"""Copying keys side by side costs less than a call for each sequence: on a CPU, while they fit its cache."""
+
 
 class Packing:
-    """One step's chunks, and the masks that all of its layers share."""
+    """One step's chunks, and the masks and batches that all of its layers share."""
 
-    def __init__(self, chunks: Sequence[Chunk], batch_decodes: bool) -> None:
+    def __init__(self, chunks: Sequence[Chunk]) -> None:
         self._chunks = chunks
         self._sizes = [chunk.stop - chunk.start for chunk in chunks]
         self._offsets = [0, *accumulate(self._sizes)]
-        singles = [index for index, size in enumerate(self._sizes) if size == 1]
-        # On a GPU a launch for each sequence costs more than copying their keys side by side.
-        self._batched = singles if batch_decodes and len(singles) > 1 else []
-        self._separate = sorted(set(range(len(chunks))) - set(self._batched))
-        self._masks: dict[tuple[Any, ...], Any] = {}
+        self._calls: dict[tuple[Any, ...], list[_Alone | _Together]] = {}
 
     def attend(
         self, layer: int, query: torch.Tensor, pairs: torch.Tensor, scale: float | None, window: int | None
@@ -40,56 +40,115 @@ class Packing:
             visible.append(buffer[max(chunk.start + 1 - window, 0) if window else 0 : chunk.stop])
         torch.split_with_sizes_copy(pairs, self._sizes, out=targets)
 
-        # A lone token's heads that share keys are posed as positions, so that the keys are read once.
-        grouped = query.reshape(len(query), pairs.shape[2], -1, query.shape[-1])
-        output = torch.empty_like(grouped)
-        for index in self._separate:
-            first, last = self._offsets[index], self._offsets[index + 1]
-            keys, values = visible[index][None].permute(2, 0, 3, 1, 4).unbind()
-            if last - first == 1:
-                output[first:last] = scaled_dot_product_attention(
-                    grouped[first:last], keys, values, scale=scale
-                )
-                continue
-            mask = self._causal_mask(last - first, keys.shape[2], window, query)
-            attended = scaled_dot_product_attention(
-                query[None, first:last].transpose(1, 2),
-                keys,
-                values,
-                attn_mask=mask,
-                is_causal=mask is None,
-                scale=scale,
-                enable_gqa=True,
+        if (window, query.device) not in self._calls:
+            self._calls[window, query.device] = self._plan(visible, query.shape[1], window)
+        output = torch.empty_like(query)
+        for call in self._calls[window, query.device]:
+            call.attend(query, visible, scale, output)
+        return output
+
+    def _plan(
+        self, visible: list[torch.Tensor], heads: int, window: int | None
+    ) -> list["_Alone | _Together"]:
+        """A prefill goes alone. Sequences that are decoding go with others of about their length."""
+        like, lengths = visible[0], [buffer.shape[0] for buffer in visible]
+        room = (_CPU_BATCH_BYTES if like.device.type == "cpu" else _GPU_BATCH_BYTES) // like[0].nbytes
+        alone: list[list[int]] = []
+        groups: list[list[int]] = []
+        for index in sorted(range(len(visible)), key=lambda index: -lengths[index]):
+            longest = lengths[groups[-1][0]] if groups else 0
+            if self._sizes[index] > MAX_DRAFT + 1:
+                alone.append([index])
+            elif groups and longest <= 2 * lengths[index] and longest * (len(groups[-1]) + 1) <= room:
+                groups[-1].append(index)
+            else:
+                groups.append([index])
+        calls: list[_Alone | _Together] = []
+        for group in alone + groups:
+            rows = [range(self._offsets[index], self._offsets[index + 1]) for index in group]
+            if len(group) == 1:
+                calls.append(_Alone(group[0], rows[0], visible, window))
+            else:
+                calls.append(_Together(group, rows, visible, heads, window))
+        return calls
+
+
+class _Alone:
+    """One sequence, which attends to its keys where they lie."""
+
+    def __init__(self, index: int, rows: range, visible: list[torch.Tensor], window: int | None) -> None:
+        self._index, self._rows, self._mask = index, slice(rows.start, rows.stop), None
+        keys = len(visible[index])
+        if len(rows) > 1 and (len(rows) < keys or (window and keys > window)):
+            blocked = visible[index].new_full((len(rows), keys), -torch.inf)
+            self._mask = blocked.triu(keys - len(rows) + 1)
+            if window:
+                self._mask += blocked.tril(keys - len(rows) - window)
+
+    def attend(
+        self, query: torch.Tensor, visible: list[torch.Tensor], scale: float | None, output: torch.Tensor
+    ) -> None:
+        keys, values = visible[self._index][None].permute(2, 0, 3, 1, 4).unbind()
+        own = query[self._rows]
+        if own.shape[0] == 1:
+            # Heads that share keys are posed as positions, so that the keys are read once.
+            grouped = own.view(1, keys.shape[1], -1, own.shape[2])
+            output[self._rows] = scaled_dot_product_attention(grouped, keys, values, scale=scale).flatten(
+                1, 2
             )
-            output.view(query.shape)[first:last] = attended[0].transpose(0, 1)
-        if self._batched:
-            buffers = [visible[index] for index in self._batched]
-            rows, gather, mask = self._batch_layout(buffers, window)
-            keys, values = torch.cat(buffers)[gather].permute(2, 0, 3, 1, 4).unbind()
-            output[rows] = scaled_dot_product_attention(grouped[rows], keys, values, mask, scale=scale)
-        return output.view(query.shape)
+            return
+        attended = scaled_dot_product_attention(
+            own[None].transpose(1, 2),
+            keys,
+            values,
+            attn_mask=self._mask,
+            is_causal=self._mask is None,
+            scale=scale,
+            enable_gqa=True,
+        )
+        output[self._rows] = attended[0].transpose(0, 1)
 
-    def _causal_mask(self, queries: int, keys: int, window: int | None, like: torch.Tensor) -> Any:
-        """The mask for queries that are the last of the keys, or None if it is the plain triangle."""
-        if queries == keys and (not window or keys <= window):
-            return None
-        name = (queries, keys, window, like.device)
-        if name not in self._masks:
-            blocked = like.new_full((queries, keys), -torch.inf)
-            mask = blocked.triu(keys - queries + 1)
-            self._masks[name] = mask + blocked.tril(keys - queries - window) if window else mask
-        return self._masks[name]
 
-    def _batch_layout(self, buffers: list[torch.Tensor], window: int | None) -> Any:
-        device = buffers[0].device
-        if (window, device) not in self._masks:
-            lengths = torch.tensor([len(buffer) for buffer in buffers])[:, None]
-            positions = torch.arange(int(lengths.max()))[None]
-            rows = torch.tensor([self._offsets[index] for index in self._batched])
-            gather = lengths.cumsum(0) - lengths + torch.minimum(positions, lengths - 1)
-            mask = (positions < lengths)[:, None, None]
-            self._masks[window, device] = rows.to(device), gather.to(device), mask.to(device)
-        return self._masks[window, device]
+class _Together:
+    """Sequences with a few new tokens each, longest first. Each layer copies their keys into one tensor."""
+
+    def __init__(
+        self,
+        indices: list[int],
+        rows: list[range],
+        visible: list[torch.Tensor],
+        heads: int,
+        window: int | None,
+    ) -> None:
+        like, lengths = visible[indices[0]], [visible[index].shape[0] for index in indices]
+        self._indices = indices
+        batch = new_buffer(like, len(indices) * lengths[0]).zero_().unflatten(0, (len(indices), -1))
+        self._targets = [part[:length] for part, length in zip(batch, lengths, strict=True)]
+        self._keys, self._values = batch.permute(2, 0, 3, 1, 4).unbind()
+
+        # A sequence with fewer new tokens than the others repeats its last.
+        width = max(map(len, rows))
+        first, sizes, ends = torch.tensor([[r.start for r in rows], [*map(len, rows)], lengths])[..., None]
+        steps = torch.minimum(torch.arange(width), sizes - 1)
+        self._gather = (first + steps).to(like.device)
+        self._real = (torch.arange(width) < sizes).flatten().nonzero()[:, 0].to(like.device)
+        self._rows = self._gather.flatten()[self._real]
+        distance = (ends - sizes + steps)[..., None] - torch.arange(lengths[0])
+        blocked = (distance < 0) | (distance >= (window or lengths[0]))
+        mask = torch.where(blocked, -torch.inf, 0.0).to(like)
+        self._mask = mask.repeat_interleave(heads // like.shape[2], dim=1)[:, None]
+
+    def attend(
+        self, query: torch.Tensor, visible: list[torch.Tensor], scale: float | None, output: torch.Tensor
+    ) -> None:
+        torch._foreach_copy_(self._targets, [visible[index] for index in self._indices])
+        # As for a lone token, heads that share keys are posed as positions.
+        grouped = query[self._gather].unflatten(2, (self._keys.shape[1], -1)).transpose(1, 2)
+        attended = scaled_dot_product_attention(
+            grouped.flatten(2, 3), self._keys, self._values, self._mask, scale=scale
+        )
+        by_token = attended.unflatten(2, grouped.shape[2:4]).transpose(1, 2).reshape(-1, *query.shape[1:])
+        output[self._rows] = by_token[self._real]
 
 
 def _packed_attention(

@@ -109,8 +109,7 @@ class Engine:
                 chunk.request.absorb(states, logits)
                 if isinstance(chunk.request, Generation):
                     generations.append(chunk.request)
-        # A GPU attends to lone tokens together, and the plain path cannot take a wrong guess back.
-        advance(generations, drafts=runner.packed and not runner.batch_decodes)
+        advance(generations, runner.drafts)
 
     def _load(self) -> tuple[Runner, Scheduler]:
         options = self.options

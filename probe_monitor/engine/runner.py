@@ -37,7 +37,8 @@ class Runner:
         config = model.config.get_text_config()
         self.n_layers: int = config.num_hidden_layers
         self.packed = _packable(model.config)
-        self.batch_decodes = model.device.type != "cpu"
+        self.drafts = self.packed and model.device.type == "cpu"
+        """Whether to guess tokens ahead. The plain path cannot take a wrong guess back."""
         self._width = config.hidden_size
         self._device = model.device
         parameters = inspect.signature(model.forward).parameters
@@ -96,7 +97,7 @@ class Runner:
                 position_ids=self._tensor(positions)[None],
                 use_cache=False,
                 logits_to_keep=self._rows,
-                packing=Packing(chunks, self.batch_decodes),
+                packing=Packing(chunks),
             ).logits[0]
         (chunk,) = chunks
         options: dict[str, Any] = {self._cache_name: chunk.slot.native}

@@ -46,13 +46,13 @@ def test_shallow_and_deep_reads_side_by_side(architecture):
         assert_plain(folder, tokens, 30, activations)
 
 
-@pytest.mark.parametrize("batch_decodes", [False, True])
-def test_greedy_generation(architecture, batch_decodes):
+@pytest.mark.parametrize("drafts", [False, True])
+def test_greedy_generation(architecture, drafts):
     _, folder = architecture
     engine = new_engine(folder, step_tokens=23)
     run_all(engine, [Read(random_tokens(3, 0), 1, (0,), False)])
-    engine.runner.batch_decodes = batch_decodes
-    prompts = [random_tokens(length, length) for length in (1, 30, 8)]
+    engine.runner.drafts &= drafts
+    prompts = [random_tokens(length, length) for length in (1, 30, 8, 24)]
     requests = [generation(engine, prompt, keep=LAYERS, max_tokens=40) for prompt in prompts]
     for prompt, completion in zip(prompts, run_all(engine, requests), strict=True):
         tokens = np.concatenate([prompt, completion.tokens.ids])
