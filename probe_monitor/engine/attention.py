@@ -80,10 +80,7 @@ class _Alone:
         self._index, self._rows, self._mask = index, slice(rows.start, rows.stop), None
         keys = len(visible[index])
         if len(rows) > 1 and (len(rows) < keys or (window and keys > window)):
-            blocked = visible[index].new_full((len(rows), keys), -torch.inf)
-            self._mask = blocked.triu(keys - len(rows) + 1)
-            if window:
-                self._mask += blocked.tril(keys - len(rows) - window)
+            self._mask = _causal_mask(torch.arange(keys - len(rows), keys), visible[index], window)
 
     def attend(
         self, query: torch.Tensor, visible: list[torch.Tensor], scale: float | None, output: torch.Tensor
@@ -133,9 +130,7 @@ class _Together:
         self._gather = (first + steps).to(like.device)
         self._real = (torch.arange(width) < sizes).flatten().nonzero()[:, 0].to(like.device)
         self._rows = self._gather.flatten()[self._real]
-        distance = (ends - sizes + steps)[..., None] - torch.arange(lengths[0])
-        blocked = (distance < 0) | (distance >= (window or lengths[0]))
-        mask = torch.where(blocked, -torch.inf, 0.0).to(like)
+        mask = _causal_mask(ends - sizes + steps, like, window)
         self._mask = mask.repeat_interleave(heads // like.shape[2], dim=1)[:, None]
 
     def attend(
@@ -149,6 +144,15 @@ class _Together:
         )
         by_token = attended.unflatten(2, grouped.shape[2:4]).transpose(1, 2).reshape(-1, *query.shape[1:])
         output[self._rows] = by_token[self._real]
+
+
+def _causal_mask(positions: torch.Tensor, keys: torch.Tensor, window: int | None) -> torch.Tensor:
+    """What to add to the attention logits of queries at `positions` among `keys`."""
+    own, others = positions[..., None].to(keys.device), torch.arange(len(keys), device=keys.device)
+    blocked = others > own
+    if window:
+        blocked |= others <= own - window
+    return keys.new_zeros(blocked.shape).masked_fill_(blocked, -torch.inf)
 
 
 def _packed_attention(
