@@ -145,8 +145,12 @@ print(json.dumps({"scored": log.results.scores[0].scored_samples, "marks": marks
 
 
 def test_memory_stays_flat_over_2000_samples(tiny_model, tiny_probe, tmp_path):
-    result = json.loads(finish(python(SOAK, tiny_model, tiny_probe, tmp_path)).splitlines()[-1])
+    # oneDNN keeps a kernel for each of its last 1,024 shapes. While that fills, it would pass for a leak.
+    few_kernels = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "16", "LRU_CACHE_CAPACITY": "16"}
+    result = json.loads(
+        finish(python(SOAK, tiny_model, tiny_probe, tmp_path, **few_kernels)).splitlines()[-1]
+    )
     megabytes, objects = zip(*result["marks"], strict=True)
     assert result["scored"] == 2000
-    # Inspect keeps each sample's summary and scores. A leak of one object a sample would add 1,500.
+    # A leak of one object a sample would add 1,500.
     assert objects[-1] - objects[0] < 750 and megabytes[-1] - megabytes[0] < 100, result
