@@ -74,6 +74,11 @@ def is_best_case(f: Findings) -> bool:
     return f.missed == 0 < f.missed_high
 
 
+def times_random_range(f: Findings) -> tuple[float, float]:
+    """The multiple of random at each end of the interval on those missed."""
+    return f.found / f.random_expected_high, f.found / f.random_expected_low
+
+
 def against_random(f: Findings) -> str:
     if not f.found:
         return ""
@@ -83,7 +88,7 @@ def against_random(f: Findings) -> str:
         return f"{start} {span}."
     if is_best_case(f):
         return f"{start} {span}, so this is up to {f.times_random:.1f} times as many."
-    least, most = f.found / f.random_expected_high, f.found / f.random_expected_low
+    least, most = times_random_range(f)
     return (
         f"{start} about {roughly(f.random_expected)}, so this is about {f.times_random:.1f} times as many "
         f"(anywhere from {least:.1f} to {most:.1f})."
