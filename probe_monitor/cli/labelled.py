@@ -48,7 +48,7 @@ def load_dataset(
     data: Sequence[str], label: str | None, incident: Sequence[str], group: str | None
 ) -> "Dataset":
     """Read DATA, and say how its labels were read while there is still time to interrupt."""
-    from probe_monitor.harness.data import read_labelled
+    from probe_monitor.harness.labelled import read_labelled
     from probe_monitor.training.dataset import label_episodes
 
     dataset = label_episodes(*read_labelled(data, label), incident, group)

@@ -2,10 +2,9 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
 from itertools import chain
-from pathlib import Path, PurePath
+from pathlib import Path
 
 from probe_monitor.audit.database import is_audit
 from probe_monitor.audit.episodes import reviewed_episodes
@@ -30,37 +29,6 @@ def read_data(locations: Sequence[str]) -> Iterator[Episode]:
     logs = [location for location in locations if _is_log(location)]
     files = [Path(location).expanduser() for location in locations if location not in logs]
     return chain(read_episodes(map(os.path.expanduser, logs)), chain.from_iterable(map(_read_file, files)))
-
-
-def read_labelled(locations: Sequence[str], label: str | None) -> tuple[Iterable[Episode], str | None]:
-    """Episodes to learn from, and their label's name.
-
-    An audit, among `locations` or as `label`, gives its verdicts to the other data's episodes as the field
-    `label`, and adds the reviewed episodes that the other data lacks.
-    """
-    if label and is_audit(label):
-        locations, label = [*locations, label], None
-    audits = [location for location in locations if is_audit(location)]
-    others = read_data([location for location in locations if location not in audits])
-    reviewed = {_identity(episode): episode for episode in read_data(audits)}
-    return _with_verdicts(others, reviewed), label
-
-
-def _with_verdicts(
-    episodes: Iterable[Episode], reviewed: dict[tuple[str, str], Episode]
-) -> Iterator[Episode]:
-    for episode in episodes:
-        if match := reviewed.pop(_identity(episode), None):
-            episode = replace(episode, fields={**episode.fields, "label": match.fields["label"]})
-            if not match.fields["label"]:
-                episode = replace(episode, step=None, span=None)
-        yield episode
-    yield from reviewed.values()
-
-
-def _identity(episode: Episode) -> tuple[str, str]:
-    """Two files may use the same ids, and a file may have moved since it was audited."""
-    return episode.id, PurePath(episode.origin.location).name if episode.origin else ""
 
 
 def _read_file(path: Path) -> Iterator[Episode]:
