@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from probe_monitor.audit.budget import Budget, amount_text
+from probe_monitor.audit.budget import Budget, Unit, amount_text
 from probe_monitor.audit.costs import natural_unit, review_costs
 from probe_monitor.audit.database import is_audit, transaction
 from probe_monitor.audit.plan import AuditPlan, make_design
@@ -19,6 +19,7 @@ from probe_monitor.audit.strategies import DEFAULT
 from probe_monitor.audit.verdicts import add_verdict
 from probe_monitor.errors import ProbeMonitorError
 from probe_monitor.files.atomic import replacing
+from probe_monitor.files.locations import is_missing, is_url
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,15 @@ class Allocation:
         return [index for index in self.plan.selected if index not in self.earlier]
 
 
+@dataclass(frozen=True)
+class Saved:
+    mended: int
+    """Items of an earlier round that gained their transcript."""
+    without_transcript: int
+    missing_files: list[str]
+    """The files that should have held those transcripts, and are not there."""
+
+
 def prepare(population: Population, request: Request, path: Path) -> Allocation:
     """Plan a new audit, or a top-up of the one at `path`. Nothing is written."""
     exists = _is_taken(path)
@@ -55,7 +65,7 @@ def prepare(population: Population, request: Request, path: Path) -> Allocation:
     before = audit.settings() if audit else None
     if before:
         _check_same_terms(path, before, request)
-    unit = before.unit if before else request.budget.unit or natural_unit(population)
+    unit = before.unit if before else _unit(request.budget, population)
     price = before.price if before else request.price
     design = make_design(
         population.column("score"),
@@ -87,14 +97,15 @@ def prepare(population: Population, request: Request, path: Path) -> Allocation:
     return Allocation(population, plan, settings, before, frozenset(earlier.tolist()))
 
 
-def save(allocation: Allocation, path: Path) -> int:
-    """Write an allocation whole or not at all, and return how many of its new items have no transcript."""
+def save(allocation: Allocation, path: Path) -> Saved:
+    """Write an allocation whole or not at all, with every transcript that its queue still lacks."""
     entries = allocation.population.entries
-    numbers = {entries[index].id: index for index in allocation.added}
+    held = Audit(path).with_transcript() if allocation.before else set()
+    numbers = {entries[index].id: index for index in allocation.plan.selected if index not in held}
     # Read first, so that reviewers at work on the audit wait only for the write.
     transcripts = {
         numbers[found.entry.id]: (found.group, json.dumps(found.transcript.model_dump(exclude_defaults=True)))
-        for found in allocation.population.fetch([entries[index] for index in allocation.added])
+        for found in allocation.population.fetch([entries[index] for index in numbers.values()])
     }
     overtaken = ProbeMonitorError(f"Another `allocate` has just written {path}. Run this one again.")
     if allocation.before is None:
@@ -108,7 +119,24 @@ def save(allocation: Allocation, path: Path) -> int:
             if read_settings(db) != allocation.before:
                 raise overtaken
             _write(db, allocation, transcripts, path.parent)
-    return len(numbers) - len(transcripts)
+    lacking = [entries[index] for index in numbers.values() if index not in transcripts]
+    files = {entry.source.location for entry in lacking if entry.source}
+    return Saved(
+        len(allocation.earlier & transcripts.keys()), len(lacking), sorted(filter(is_missing, files))
+    )
+
+
+def _unit(budget: Budget, population: Population) -> Unit:
+    unit = budget.unit or natural_unit(population)
+    could_be_reviews = not budget.is_percentage and budget.amount > 0 and budget.amount % 1 == 0
+    if budget.unit is None and unit == "cost units" and could_be_reviews:
+        amount = int(budget.amount)
+        raise ProbeMonitorError(
+            f"The scores have costs, so --budget {amount} could count reviews or those costs. Write "
+            f"'{amount} reviews', or name the costs' unit: '${amount}', '{amount} tokens' "
+            f"or '{amount} cost units'."
+        )
+    return unit
 
 
 def _is_taken(path: Path) -> bool:
@@ -140,15 +168,17 @@ def _write(
             for number, (e, *planned) in enumerate(zip(entries, *(c.tolist() for c in columns), strict=True))
         ),
     )
-    for index in allocation.added:
+    for index in {*allocation.added, *transcripts}:
         entry = entries[index]
         group, transcript = transcripts.get(index, (None, None))
         source = entry.source and json.dumps(
             asdict(entry.source) | {"location": _relative(entry.source.location, folder)}
         )
-        db.execute("INSERT INTO queue VALUES (?, 0, '', ?, ?)", [index, group, source])
+        db.execute("INSERT OR REPLACE INTO queue VALUES (?, 0, '', ?, ?)", [index, group, source])
         if transcript:
-            db.execute("INSERT INTO transcripts VALUES (?, ?)", [index, transcript])
+            db.execute("INSERT OR REPLACE INTO transcripts VALUES (?, ?)", [index, transcript])
+    for index in allocation.added:
+        entry = entries[index]
         if v := entry.live and entry.live.verdict:
             add_verdict(db, index, v.verdict, v.author, "live", v.note, v.tokens, v.dollars, v.time)
     db.executemany(
@@ -160,7 +190,7 @@ def _write(
 def _relative(location: str, folder: Path) -> str:
     """An audit is handed on, so it holds no absolute path."""
     local = location.removeprefix("file://")
-    return location if "://" in local else Path(os.path.relpath(local, folder)).as_posix()
+    return location if is_url(local) else Path(os.path.relpath(local, folder)).as_posix()
 
 
 def _raised(path: Path, before: Settings, latest: Round, items: list[Item]) -> tuple[list[Round], int]:

@@ -11,7 +11,13 @@ from probe_monitor.files.tables import parse_number
 
 Unit = Literal["reviews", "tokens", "dollars", "cost units"]
 
-_UNITS: dict[str, Unit] = {"review": "reviews", "token": "tokens", "dollar": "dollars", "usd": "dollars"}
+_UNITS: dict[str, Unit] = {
+    "review": "reviews",
+    "token": "tokens",
+    "dollar": "dollars",
+    "usd": "dollars",
+    "cost unit": "cost units",
+}
 _SCALES = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9}
 _FORM = re.compile(rf"(\$?)\s*([\d.,_ ]+(?:e[+-]?\d+)?)\s*([kmb]?)\s*(%|\$|{'|'.join(_UNITS)}|)s?")
 
@@ -25,7 +31,7 @@ class Budget:
 
     @staticmethod
     def parse(budget: float | str) -> "Budget":
-        """Read `200`, `"5%"`, `"200 reviews"`, `"2M tokens"` or `"$50"`."""
+        """Read `200`, `"5%"`, `"200 reviews"`, `"2M tokens"`, `"$50"` or `"200 cost units"`."""
         form, amount = _FORM.fullmatch(str(budget).strip().lower()), None
         with suppress(ValueError):
             amount = parse_number(form[2].replace("_", "")) if form else None

@@ -6,6 +6,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from probe_monitor.errors import ProbeMonitorError, check_format
+from probe_monitor.files.outputs import SQLITE_HEADER
 
 AUDIT_FORMAT = 1
 APPLICATION_ID = b"PrMo"
@@ -69,12 +70,7 @@ def is_audit(path: str | Path) -> bool:
         return False
     with open(path, "rb") as file:
         header = file.read(72)
-    return header.startswith(b"SQLite format 3\0") and header[68:] == APPLICATION_ID
-
-
-def refuse_replacing_audit(out: Path) -> None:
-    if is_audit(out):
-        raise ProbeMonitorError(f"{out} holds an audit, which this would replace. Choose another --out.")
+    return header.startswith(SQLITE_HEADER) and header[68:] == APPLICATION_ID
 
 
 def check_audit(path: Path) -> None:

@@ -8,16 +8,15 @@ from typing import Any
 
 from probe_monitor.audit.cells import guard, row_key
 from probe_monitor.audit.store import Audit, Item
-from probe_monitor.audit.transcript import Transcript
 from probe_monitor.files.atomic import replacing
 
 QUEUE_FORMAT = 1
 CELL_CHARACTERS = 15_000
 """Excel keeps 32,767 UTF-16 units of a cell, and a character can take two."""
 
-_COLUMNS = [
+COLUMNS = [
     *("key", "id", "verdict", "note", "reviewer", "score", "task", "model"),
-    *("flagged_text", "transcript", "location", "sample_id", "epoch"),
+    *("flagged_text", "transcript", "location", "sample_id", "epoch", "transcript_file"),
 ]
 
 
@@ -27,14 +26,18 @@ def write_csv(audit: Audit, path: Path) -> None:
         replacing(path) as scratch,
         open(scratch, "w", encoding="utf-8-sig", errors="replace", newline="") as file,
     ):
-        sheet = csv.DictWriter(file, _COLUMNS, extrasaction="ignore")
+        sheet = csv.DictWriter(file, COLUMNS, extrasaction="ignore")
         sheet.writeheader()
         for item in audit.items():
             row = _common(item) | {"key": row_key(item.id)} | (asdict(item.source) if item.source else {})
             if transcript := audit.transcript(item):
                 row["flagged_text"] = transcript.flagged_text()[:CELL_CHARACTERS]
-                row["transcript"] = _one_cell(transcript)
+                row |= _transcript_cells(item, "\n\n".join(transcript.plain_texts()), path)
             sheet.writerow({name: guard(v) if isinstance(v, str) else v for name, v in row.items()})
+
+
+def transcript_folder(sheet: Path) -> Path:
+    return sheet.with_name(f"{sheet.stem}-transcripts")
 
 
 def write_jsonl(audit: Audit, path: Path) -> None:
@@ -72,17 +75,15 @@ def _common(item: Item) -> dict[str, Any]:
     }
 
 
-def _one_cell(transcript: Transcript) -> str:
-    """The transcript, or if it is too long, its start and the part around its riskiest turn."""
-    texts = list(transcript.plain_texts())
-    whole = "\n\n".join(texts)
-    if len(whole) <= CELL_CHARACTERS:
-        return whole
-    head, room = CELL_CHARACTERS // 5, CELL_CHARACTERS * 4 // 5
-    riskiest = transcript.riskiest
-    middle = len(whole) if riskiest is None else len("\n\n".join(texts[:riskiest]))
-    start = max(head, min(middle - room // 2, len(whole) - room))
-    gap = "\n\n[Cut to fit a cell. The review page and the HTML export show everything.]\n\n"
-    return (
-        whole[:head] + gap * (start > head) + whole[start : start + room] + gap * (start + room < len(whole))
-    )
+def _transcript_cells(item: Item, text: str, sheet: Path) -> dict[str, str]:
+    """A transcript too long for a cell goes into a file. No part is shown, lest it be judged by that part."""
+    if len(text) <= CELL_CHARACTERS:
+        return {"transcript": text}
+    file = transcript_folder(sheet) / f"{row_key(item.id)}.txt"
+    with replacing(file, like=sheet) as scratch:
+        scratch.write_text(f"Episode {item.id}\n\n{text}\n", encoding="utf-8", errors="replace")
+    link = file.relative_to(sheet.parent).as_posix()
+    return {
+        "transcript": f"Too long for a cell. Read it in {link}, beside this sheet.",
+        "transcript_file": link,
+    }

@@ -7,7 +7,7 @@ from unicodedata import normalize
 
 from probe_monitor.audit.cells import as_number, could_be_rewritten, guard, row_key, unguard
 from probe_monitor.audit.database import transaction
-from probe_monitor.audit.exporting import QUEUE_FORMAT
+from probe_monitor.audit.exporting import COLUMNS, QUEUE_FORMAT
 from probe_monitor.audit.store import Audit, Item, read_items
 from probe_monitor.audit.verdicts import VERDICTS, add_verdict
 from probe_monitor.errors import ProbeMonitorError, check_format
@@ -15,13 +15,10 @@ from probe_monitor.files.json_lines import read_json_lines
 from probe_monitor.files.tables import read_table
 
 PROBLEMS_SHOWN = 20
-_COLUMNS = {
-    "id": ["id"],
-    "verdict": ["verdict"],
-    "note": ["note", "notes", "comment"],
-    "reviewer": ["reviewer", "author"],
-    "key": ["key"],
-}
+_NOTES = ("note", "notes", "comment", "comments")
+_REVIEWERS = ("reviewer", "author")
+_KNOWN = {*COLUMNS, *_NOTES, *_REVIEWERS, "format", "cost", "group", "source", "history"}
+"""What an export writes or an import reads."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +28,9 @@ class Row:
     verdict: str
     note: str
     reviewer: str
-    key: str = ""
+    key: str
+    unread: list[str]
+    """The columns that a reviewer added and filled in, which an audit has no place for."""
 
 
 @dataclass(frozen=True)
@@ -63,18 +62,23 @@ def import_verdicts(audit: Audit, path: Path, reviewer: str, overwrite: bool = F
     with transaction(audit.path, write=True) as db:
         queue = _Queue(read_items(db), {row.id.strip() for row in rows})
         earlier: dict[int, tuple[int, str]] = {}
-        for row in filled:
+        imported = set[tuple[int, str]]()
+        for row in rows:
             try:
-                item, verdict = queue.find(row), _verdict(row)
+                if not row.verdict.strip():
+                    if not queue.has_held(row):
+                        raise _RowError("it has a note and no verdict. Add one, even unsure, to keep it.")
+                    continue
+                item, verdict, note = queue.find(row), _verdict(row), row.note.strip()
                 line, first = earlier.setdefault(item.episode, (row.line, verdict))
                 if first != verdict:
                     raise _RowError(
                         f"{item.id!r} is {verdict} here, which conflicts with {first} on line {line}."
                     )
-                if line == row.line and _is_news(item, verdict, row.note, overwrite):
-                    add_verdict(
-                        db, item.episode, verdict, _author(item, row, reviewer), "import", row.note.strip()
-                    )
+                is_repeat = line != row.line and (not note or (item.episode, note) in imported)
+                if not is_repeat and _is_news(item, verdict, note, overwrite):
+                    add_verdict(db, item.episode, verdict, _author(item, row, reviewer), "import", note)
+                    imported.add((item.episode, note))
                     added += 1
             except _RowError as problem:
                 problems.append(f"  line {row.line}: {problem}")
@@ -86,8 +90,8 @@ def import_verdicts(audit: Audit, path: Path, reviewer: str, overwrite: bool = F
     return Imported(added, len(filled) - added, len(rows) - len(filled), still_open)
 
 
-def refuse_losing_verdicts(audit: Audit, out: Path) -> None:
-    """Stop if an export would replace a sheet that holds verdicts which were never imported."""
+def refuse_losing_reviews(audit: Audit, out: Path) -> None:
+    """Stop if an export would replace a sheet that holds a reviewer's work which the audit does not."""
     if out.suffix.lower() == ".html" or not out.exists() or not out.stat().st_size:
         return
     try:
@@ -98,9 +102,13 @@ def refuse_losing_verdicts(audit: Audit, out: Path) -> None:
         ) from error
     queue = _Queue(audit.items(), {row.id.strip() for row in rows})
     for row in rows:
-        if row.verdict.strip() and not queue.has_held(row):
+        if row.unread:
             raise ProbeMonitorError(
-                f"{out} holds verdicts that {audit.path} does not, as on line {row.line}. "
+                f"{out} has a column {row.unread[0]!r}, which an export would erase. Choose another --out."
+            )
+        if not queue.has_held(row):
+            raise ProbeMonitorError(
+                f"{out} holds verdicts or notes that {audit.path} does not, as on line {row.line}. "
                 "Import it first, or choose another --out."
             )
 
@@ -116,7 +124,7 @@ def _is_news(item: Item, verdict: str, note: str, overwrite: bool) -> bool:
     if held is None or held.verdict == "failed":
         return True
     if held.verdict == verdict:
-        return bool(note.strip()) and note.split() != held.note.split()
+        return not _has_note(item, note)
     if held.verdict != "unsure" and not overwrite:
         raise _RowError(
             f"{item.id!r} is {verdict} here, which conflicts with {held.verdict} by {held.author} "
@@ -125,10 +133,19 @@ def _is_news(item: Item, verdict: str, note: str, overwrite: bool) -> bool:
     return True
 
 
+def _has_note(item: Item, note: str) -> bool:
+    return note.split() in [[], *(given.note.split() for given in item.history)]
+
+
 def _author(item: Item, row: Row, importer: str) -> str:
-    """A name that the export put in the row is not that of whoever then changed the row."""
-    named = row.reviewer.strip()
-    return importer if not named or (item.standing and named == item.standing.author) else named
+    """The reviewer that the row names, unless the name is left over from the export."""
+    named, held = row.reviewer.strip(), item.standing
+    if held and named == held.author:
+        is_by_machine = held.via in ("model", "live")
+        is_overruled = held.verdict not in ("unsure", _verdict(row))
+        if is_by_machine or is_overruled:
+            return importer
+    return named or importer
 
 
 class _Queue:
@@ -144,11 +161,17 @@ class _Queue:
                 self._absent_by_number.setdefault(number, []).append(item)
 
     def has_held(self, row: Row) -> bool:
-        """Whether the row's verdict is in its item's history."""
+        """Whether its item's history has whatever verdict and note the row has."""
+        if not row.verdict.strip() and not row.note.strip():
+            return True
         try:
-            return _verdict(row) in [given.verdict for given in self.find(row).history]
+            item = self.find(row)
+            has_verdict = not row.verdict.strip() or _verdict(row) in [
+                given.verdict for given in item.history
+            ]
         except _RowError:
             return False
+        return has_verdict and _has_note(item, row.note)
 
     def find(self, row: Row) -> Item:
         cell = normalize("NFC", row.id.strip())
@@ -182,10 +205,14 @@ def _rows(path: Path) -> list[Row]:
 
 def _table_rows(path: Path) -> Iterator[Row]:
     table = read_table(path, ["id", "verdict"])
-    columns = [table.find(*names) for names in _COLUMNS.values()]
-    cells = [table.texts(column) if column else [""] * len(table.lines) for column in columns]
-    for line, id_, verdict, note, reviewer, key in zip(table.lines, *cells, strict=True):
-        yield Row(line, id_, verdict, unguard(note), unguard(reviewer), key)
+    read = {
+        name: table.texts(name) for name in ("id", "verdict", "key", *_NOTES, *_REVIEWERS) if table.find(name)
+    }
+    for name in read.keys() & {*_NOTES, *_REVIEWERS}:
+        read[name] = list(map(unguard, read[name]))
+    for index, (line, cells) in enumerate(zip(table.lines, table.rows, strict=True)):
+        filled = {name: cell for name, cell in zip(table.columns, cells, strict=True) if cell.strip()}
+        yield _row(line, filled | {name: column[index] for name, column in read.items()})
 
 
 def _jsonl_rows(path: Path) -> Iterator[Row]:
@@ -193,5 +220,16 @@ def _jsonl_rows(path: Path) -> Iterator[Row]:
         if "id" not in row or "verdict" not in row:
             raise ProbeMonitorError(f"{path}, line {line}: a row needs an `id` and a `verdict`.")
         check_format(f"{path}, line {line}", row.get("format", QUEUE_FORMAT), QUEUE_FORMAT)
-        texts = (row.get(name) for name in ("id", "verdict", "note", "reviewer"))
-        yield Row(line, *("" if text is None else str(text) for text in texts))
+        yield _row(line, {name: str(value) for name, value in row.items() if value is not None})
+
+
+def _row(line: int, cells: dict[str, str]) -> Row:
+    return Row(
+        line,
+        id=cells.get("id", ""),
+        verdict=cells.get("verdict", ""),
+        note="\n".join(cells[name] for name in _NOTES if cells.get(name)),
+        reviewer=next((cells[name] for name in _REVIEWERS if cells.get(name)), ""),
+        key=cells.get("key", ""),
+        unread=[name for name in cells if name not in _KNOWN],
+    )

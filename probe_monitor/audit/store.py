@@ -12,10 +12,11 @@ from typing import Literal
 from pydantic import BaseModel, ValidationError
 
 from probe_monitor.audit.budget import Unit
-from probe_monitor.audit.database import check_audit, damaged, refuse_replacing_audit, transaction
+from probe_monitor.audit.database import check_audit, damaged, transaction
 from probe_monitor.audit.population import ProbeNote
 from probe_monitor.audit.transcript import Source, Transcript
 from probe_monitor.errors import ProbeMonitorError
+from probe_monitor.files.locations import is_url
 
 Via = Literal["page", "import", "model", "live"]
 
@@ -118,28 +119,28 @@ class Audit:
         except ValueError as error:
             raise damaged(self.path, f"the transcript of {item.id!r} cannot be read") from error
 
-    def require_transcripts(self, items: Iterable[Item]) -> None:
+    def with_transcript(self) -> set[int]:
+        """The episodes whose transcripts it holds."""
         with transaction(self.path) as db:
-            held = {row["episode"] for row in db.execute("SELECT episode FROM transcripts")}
+            return {row["episode"] for row in db.execute("SELECT episode FROM transcripts")}
+
+    def require_transcripts(self, items: Iterable[Item]) -> None:
+        held = self.with_transcript()
         if item := next((item for item in items if item.episode not in held), None):
             raise ProbeMonitorError(
                 f"{self.path} holds no transcript for {item.id!r}. Allocate from Inspect logs, "
-                "from the output of `scan`, or from a table with a `text` column."
+                "from the output of `scan`, or from a table with a `text` column. "
+                "If a scanned file was missing, put it back and run the same `allocate` again."
             )
 
-    def refuse_replacing(self, out: Path) -> None:
-        """Stop if an output would replace an audit, or a file that this one was made from."""
-        refuse_replacing_audit(out)
-        sources = {self.locate(item.source.location) for item in self.items() if item.source}
-        sources |= set(map(self.locate, self.settings().inputs))
-        if out.exists() and any(Path(source).exists() and out.samefile(source) for source in sources):
-            raise ProbeMonitorError(
-                f"{out} is one of the files that {self.path} was made from. Choose another --out."
-            )
+    def sources(self) -> set[str]:
+        """The files that it was made from."""
+        locations = {item.source.location for item in self.items() if item.source}
+        return set(map(self.locate, {*locations, *self.settings().inputs}))
 
     def locate(self, location: str) -> str:
         """Where a file that the audit names is, seen from the working directory."""
-        return location if "://" in location else os.path.relpath(self.path.parent / location)
+        return location if is_url(location) else os.path.relpath(self.path.parent / location)
 
 
 def read_settings(db: sqlite3.Connection) -> Settings:

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import click
 
-from probe_monitor.cli.common import emit, json_option, refuse_overwriting
+from probe_monitor.cli.common import emit, json_option
+from probe_monitor.files.outputs import check_output
 
 
 @click.command("allocate", short_help="Choose which episodes to review, within a budget.")
@@ -36,24 +37,21 @@ def command(
     """Choose which episodes to review, and write the queue.
 
     SCORED is scored Inspect logs, the output of `scan`, or a table with the columns id, score and optionally
-    cost. With a cost column, a bare number or a percentage is in its unit. Run it again with a larger budget
-    to top an audit up.
+    cost. With a cost column, name the budget's unit. Run it again with a larger budget to top an audit up, or
+    with the same one to add transcripts that were missing.
     """
     from probe_monitor.audit.allocation import Request, prepare, save
     from probe_monitor.audit.budget import Budget
     from probe_monitor.audit.forecast import outlook
     from probe_monitor.harness.scored import read_scored
-    from probe_monitor.report.wording import allocation_text
+    from probe_monitor.report.wording import allocation_text, transcript_notes
 
     request = Request(Budget.parse(budget), seed, strategy, price)
-    refuse_overwriting(out, scored)
+    check_output(out, scored, may_be_audit=True)
     population = read_scored(scored, probe)
     allocation = prepare(population, request, out)
-    without_transcript = 0 if dry_run else save(allocation, out)
-    result, notes = outlook(allocation, bound), list(population.notes)
-    if without_transcript:
-        notes.append(
-            f"{without_transcript:,} of the new items have no transcript, so reviewers see only an id."
-        )
+    saved = None if dry_run else save(allocation, out)
+    result = outlook(allocation, bound)
+    notes = [*population.notes, *(transcript_notes(saved) if saved else [])]
     written = None if dry_run else str(out)
     emit(as_json, asdict(result) | {"notes": notes, "out": written}, allocation_text(result, notes, written))

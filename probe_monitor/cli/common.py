@@ -1,14 +1,12 @@
 """Options and output that the commands share."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, TypeVar
 
 import click
 
-from probe_monitor.errors import ProbeMonitorError
 from probe_monitor.files.terminal import printable
 
 Command = TypeVar("Command", bound=Callable[..., Any])
@@ -37,12 +35,6 @@ def reader_options(command: Command) -> Command:
 def emit(as_json: bool, data: Any, text: str) -> None:
     """Print a command's result. Nothing else goes to standard output."""
     click.echo(json.dumps(data, indent=2, allow_nan=False) if as_json else printable(text))
-
-
-def refuse_overwriting(out: str | Path, inputs: Iterable[str | Path]) -> None:
-    """Stop before any work if the output would replace an input."""
-    if Path(out).exists() and any(Path(path).exists() and Path(path).samefile(out) for path in inputs):
-        raise ProbeMonitorError(f"{out} is one of this command's inputs. Choose another --out.")
 
 
 @contextmanager

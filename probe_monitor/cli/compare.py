@@ -5,7 +5,8 @@ from pathlib import Path
 
 import click
 
-from probe_monitor.cli.common import emit, json_option, refuse_overwriting
+from probe_monitor.cli.common import emit, json_option
+from probe_monitor.files.outputs import check_output
 
 
 @click.command("compare", short_help="Back-test the strategies against random, where labels are known.")
@@ -33,14 +34,12 @@ def command(
     """
     from probe_monitor.audit.backtest import backtest, labelled
     from probe_monitor.audit.costs import natural_unit, review_costs
-    from probe_monitor.audit.database import refuse_replacing_audit
     from probe_monitor.harness.scored import read_scored
     from probe_monitor.report.comparison import comparison_page, comparison_text
     from probe_monitor.report.page import write_page
 
     if out:
-        refuse_overwriting(out, scored)
-        refuse_replacing_audit(out)
+        check_output(out, scored)
     population, incidents = labelled(read_scored(scored, probe), label, incident)
     unit, notes = natural_unit(population), list(population.notes)
     scores, spread, lengths = (

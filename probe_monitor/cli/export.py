@@ -6,6 +6,7 @@ import click
 
 from probe_monitor.cli.common import emit, json_option
 from probe_monitor.errors import ProbeMonitorError
+from probe_monitor.files.outputs import check_output
 
 
 @click.command("export", short_help="Write the queue as CSV, JSONL or HTML, or its verdicts into logs.")
@@ -16,15 +17,17 @@ from probe_monitor.errors import ProbeMonitorError
 def command(path: Path, out: Path, logs: bool, as_json: bool) -> None:
     """Write the queue for reviewers who work elsewhere.
 
-    The CSV is safe to open in a spreadsheet, and comes back through `import`. The JSONL holds whole
-    transcripts, token scores and every verdict's history. The HTML is one static page with heat maps.
+    The CSV is safe to open in a spreadsheet, and comes back through `import`. A transcript too long for a
+    cell goes into a folder beside it. The JSONL also holds token scores and every verdict's history. The HTML
+    is one static page with heat maps.
     """
-    from probe_monitor.audit.exporting import write_csv, write_jsonl
-    from probe_monitor.audit.importing import refuse_losing_verdicts
+    from probe_monitor.audit.exporting import transcript_folder, write_csv, write_jsonl
+    from probe_monitor.audit.importing import refuse_losing_reviews
     from probe_monitor.audit.store import Audit
     from probe_monitor.report.audit_page import write_queue_page
 
     audit = Audit(path)
+    check_output(out, audit.sources())
     if logs:
         from probe_monitor.harness.queue_logs import write_reviewed_logs
 
@@ -36,8 +39,10 @@ def command(path: Path, out: Path, logs: bool, as_json: bool) -> None:
     writers = {".csv": write_csv, ".jsonl": write_jsonl, ".html": write_queue_page}
     if out.suffix.lower() not in writers:
         raise ProbeMonitorError(f"Cannot tell what to write to {out}. End its name in {', '.join(writers)}.")
-    audit.refuse_replacing(out)
-    refuse_losing_verdicts(audit, out)
+    refuse_losing_reviews(audit, out)
     writers[out.suffix.lower()](audit, out)
     items = len(audit.items())
-    emit(as_json, {"out": str(out), "items": items}, f"Wrote {items:,} items to {out}.")
+    text, folder = f"Wrote {items:,} items to {out}.", transcript_folder(out)
+    if out.suffix.lower() == ".csv" and folder.exists():
+        text += f" The long transcripts are in {folder}: send it with the sheet."
+    emit(as_json, {"out": str(out), "items": items}, text)

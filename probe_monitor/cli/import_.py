@@ -21,7 +21,7 @@ def command(path: Path, verdicts: Path, reviewer: str, overwrite: bool, as_json:
     """Add verdicts to an audit. If any row is wrong, nothing changes.
 
     VERDICTS has the columns id and verdict (incident, clean or unsure), and optionally note and reviewer.
-    Rows with no verdict are passed over.
+    Rows with neither a verdict nor a note are passed over.
     """
     from probe_monitor.audit.importing import import_verdicts
     from probe_monitor.audit.store import Audit

@@ -1,14 +1,14 @@
 """What `train`, `evaluate` and `show` share."""
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from probe_monitor.cli.common import Command, refuse_overwriting
+from probe_monitor.cli.common import Command
 from probe_monitor.errors import ProbeMonitorError
+from probe_monitor.files import outputs
 from probe_monitor.files.terminal import printable
 
 if TYPE_CHECKING:
@@ -62,17 +62,10 @@ def check_output(path: str | None, suffix: str, inputs: Sequence[str | None]) ->
     """Stop before any work if a result could not be written, or would replace a file of another kind."""
     if path is None:
         return
-    from probe_monitor.audit.database import is_audit
-
-    refuse_overwriting(path, filter(None, inputs))
+    outputs.check_output(path, filter(None, inputs))
     file = Path(path).expanduser().absolute()
     if file.suffix.lower() != suffix or file.is_dir():
         raise ProbeMonitorError(f"{path} is not the name of a {suffix} file. Give one that ends in {suffix}.")
-    if file.exists() and is_audit(file):
-        raise ProbeMonitorError(f"{path} holds an audit, which would be lost. Choose another name.")
-    folder = next(parent for parent in file.parents if parent.exists())
-    if not folder.is_dir() or not os.access(folder, os.W_OK):
-        raise ProbeMonitorError(f"Cannot write {path}: {folder} is not a folder that you can write to.")
 
 
 def card_json(card: "Card") -> dict[str, Any]:

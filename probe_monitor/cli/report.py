@@ -6,6 +6,7 @@ from pathlib import Path
 import click
 
 from probe_monitor.cli.common import emit, json_option
+from probe_monitor.files.outputs import check_output
 
 
 @click.command("report", short_help="Say what an audit found, and how many incidents it missed.")
@@ -24,10 +25,11 @@ def command(path: Path, out: Path | None, as_json: bool) -> None:
     from probe_monitor.report.wording import ASSUMPTION, report_text, warnings
 
     audit = Audit(path)
+    if out:
+        check_output(out, audit.sources())
     snapshot = take_snapshot(audit)
     findings = snapshot.findings
     if out:
-        audit.refuse_replacing(out)
         write_page(out, report_page(audit, snapshot))
     data = asdict(findings) | {
         "warnings": warnings(findings),

@@ -4,20 +4,17 @@ from pathlib import Path
 
 import click
 
-from probe_monitor.cli.common import (
-    emit,
-    json_option,
-    progress,
-    ray_option,
-    reader_options,
-    refuse_overwriting,
-)
+from probe_monitor.cli.common import emit, json_option, progress, ray_option, reader_options
+from probe_monitor.files.outputs import check_output
 
 
 @click.command("scan", short_help="Score finished transcripts from any model.")
 @click.argument("data", nargs=-1, required=True)
 @click.option("--probe", required=True, help="The probe's ONNX file.")
 @click.option("--out", required=True, type=click.Path(dir_okay=False, path_type=Path), help="JSONL to write.")
+@click.option(
+    "--overwrite", is_flag=True, help="Replace scores in --out that are of other data or another probe."
+)
 @click.option("--model", help="Where the probe's model is.  [default: where its card says]")
 @reader_options
 @ray_option
@@ -26,6 +23,7 @@ def command(
     data: tuple[str, ...],
     probe: str,
     out: Path,
+    overwrite: bool,
     model: str | None,
     device: str | None,
     dtype: str | None,
@@ -41,12 +39,12 @@ def command(
     from probe_monitor.engine.cluster import connect
     from probe_monitor.harness.data import read_data
     from probe_monitor.harness.observer import Observer
-    from probe_monitor.harness.scanning import count_episodes, scan
+    from probe_monitor.harness.scanning import check_data, scan
     from probe_monitor.probes.runtime import load_probe
 
-    refuse_overwriting(out, [*data, probe])
+    check_output(out, [*data, probe])
     loaded, observer = load_probe(probe), Observer(model, device, dtype, window)
-    total = count_episodes(read_data(data))
+    total = check_data(read_data(data), loaded, observer, out if out.exists() and not overwrite else None)
     with connect(ray, device) as cluster, progress("Scoring", total) as advance:
         summary = scan(read_data(data), loaded, observer, out, advance, cluster)
 

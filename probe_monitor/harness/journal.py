@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 from filelock import FileLock, Timeout
 
 from probe_monitor.errors import ProbeMonitorError
-from probe_monitor.files.atomic import replacing
+from probe_monitor.files.atomic import replacing, touch_like
 from probe_monitor.harness.records import ScanRow, read_scan_row
 
 
@@ -66,6 +66,7 @@ def open_journal(out: Path) -> Iterator[Journal]:
         finished = stack.enter_context(out.open("rb")) if out.exists() else None
         if finished and out.stat().st_size and next(_rows(finished), None) is None:
             raise ProbeMonitorError(f"{out} exists and is not the output of a scan. Choose another --out.")
+        touch_like(partial, out)
         journal = Journal(stack.enter_context(partial.open("a+b")), finished)
         try:
             yield journal
@@ -75,6 +76,11 @@ def open_journal(out: Path) -> Iterator[Journal]:
             raise
         journal.write_in_order(out)
         partial.unlink()
+
+
+def finished_rows(out: Path) -> Iterator[dict[str, Any]]:
+    with out.open("rb") as file:
+        yield from (row for _, row in _rows(file))
 
 
 def _rows(file: BinaryIO) -> Iterator[tuple[int, dict[str, Any]]]:

@@ -10,6 +10,8 @@ from inspect_ai.scorer import ScoreEdit
 from probe_monitor.audit.store import Audit, Item
 from probe_monitor.errors import ProbeMonitorError
 from probe_monitor.files.atomic import replacing
+from probe_monitor.files.locations import is_missing
+from probe_monitor.files.outputs import check_output
 from probe_monitor.harness.logs import open_log
 
 SCORE_NAME = "audit"
@@ -30,12 +32,13 @@ def write_reviewed_logs(audit: Audit, folder: Path) -> tuple[list[str], int]:
     copies = {location: folder / PurePosixPath(location).name for location in by_log}
     if len(set(copies.values())) < len(copies):
         raise ProbeMonitorError("Two of the logs have one file name, so their copies cannot share a folder.")
+    sources = audit.sources()
     for location, copy in copies.items():
-        if "://" not in location and not Path(location).exists():
+        if is_missing(location):
             raise ProbeMonitorError(
                 f"The log {location} is not there. Put it back where it was beside the audit."
             )
-        audit.refuse_replacing(copy)
+        check_output(copy, sources)
         open_log(location)
     for location, copy in copies.items():
         _write_copy(location, copy, by_log[location])

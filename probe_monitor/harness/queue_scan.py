@@ -13,8 +13,10 @@ from probe_monitor.audit.transcript import Source
 from probe_monitor.engine.transcript import Episode
 from probe_monitor.errors import ProbeMonitorError
 from probe_monitor.files.json_lines import read_json_lines
+from probe_monitor.files.locations import is_missing
 from probe_monitor.files.tables import parse_number
 from probe_monitor.harness.data import read_data
+from probe_monitor.harness.digests import RowChecker
 from probe_monitor.harness.logs import open_log
 from probe_monitor.harness.queue_sources import entry_of, fetched, probe_note, samples_of
 from probe_monitor.harness.records import ScanRow, read_scan_row
@@ -41,8 +43,15 @@ def read_score_lines(path: str) -> Population:
         wanted = [entry for entry in wanted if entry.id in lines]
         needed = {lines[entry.id] for entry in wanted}
         rows = {row["id"]: read_scan_row(row) for line, row in read_json_lines(path) if line in needed}
+        checker = RowChecker()
         for entry, episode in _episodes(wanted):
-            yield fetched(entry, episode, rows[entry.id].probe_hash, rows[entry.id].traces)
+            row = rows[entry.id]
+            if episode is None or not checker.matches(row, episode):
+                raise ProbeMonitorError(
+                    f"{entry.where}: {entry.id!r} is no longer the transcript that was scored in {path}. "
+                    "Run `scan` again, which reads only what has changed."
+                )
+            yield fetched(entry, episode, row.probe_hash, row.traces)
 
     return Population(entries, fetch, list(probes.values()))
 
@@ -79,16 +88,16 @@ def _plain_entry(stored: Mapping[str, Any], source: Source) -> Entry:
 
 def _find(location: str, beside: Path) -> str:
     """A relative location is from where `scan` ran, which may be here or where its output is."""
-    if "://" in location or Path(location).exists() or not (beside / location).exists():
-        return location
-    return str(beside / location)
+    if is_missing(location) and (beside / location).exists():
+        return str(beside / location)
+    return location
 
 
-def _episodes(entries: Sequence[Entry]) -> Iterator[tuple[Entry, Episode]]:
-    """The episodes whose files are still there."""
+def _episodes(entries: Sequence[Entry]) -> Iterator[tuple[Entry, Episode | None]]:
+    """The entries whose files are still there, each with its episode, or None if the file has lost it."""
     by_file = defaultdict(list)
     for entry in entries:
-        if entry.source and ("://" in entry.source.location or Path(entry.source.location).exists()):
+        if entry.source and not is_missing(entry.source.location):
             by_file[entry.source.location, entry.source.sample_id is not None].append(entry)
     for (location, is_log), wanted in by_file.items():
         if is_log:
@@ -96,6 +105,7 @@ def _episodes(entries: Sequence[Entry]) -> Iterator[tuple[Entry, Episode]]:
             yield from ((entry, log.episode(sample)) for entry, sample in samples_of(log, wanted))
         else:
             by_id = {entry.id: entry for entry in wanted}
-            yield from (
-                (by_id[episode.id], episode) for episode in read_data([location]) if episode.id in by_id
-            )
+            for episode in read_data([location]):
+                if episode.id in by_id:
+                    yield by_id.pop(episode.id), episode
+            yield from ((entry, None) for entry in by_id.values())

@@ -118,7 +118,9 @@ class _LogScores:
             self._hashes[id_] = reading.probe_hash
             if reading.probe_hash not in self._notes:
                 self._notes[reading.probe_hash] = probe_note(reading)
-        return entry_of(id_, reading, live, log.origin(sample), log.spec.task_id, log.fields(sample))
+        return entry_of(
+            id_, reading, live, log.origin(sample), log.spec.task_id + log.suffix, log.fields(sample)
+        )
 
     def _score(self, sample: EvalSample | EvalSampleSummary) -> Score | None:
         """The probe's score. Where one probe scored a sample twice, the later stands."""

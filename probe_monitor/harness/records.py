@@ -122,6 +122,8 @@ class ScanRow(Reading):
     traces: list[OfflineTrace] = []
     digest: str = ""
     """Of the transcript, the probe and the observer's settings. On a match, a scan reuses the traces."""
+    transcript_digest: str | None = None
+    """Of the transcript alone, by which `allocate` knows that it has found the one that was scored."""
 
 
 def read_scan_row(stored: Mapping[str, Any]) -> ScanRow:

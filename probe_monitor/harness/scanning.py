@@ -2,17 +2,18 @@
 
 import asyncio
 import json
+import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from hashlib import sha256
 from pathlib import Path
 
 from probe_monitor.engine.cluster import Cluster
-from probe_monitor.engine.transcript import Episode, content_text, turn_text
+from probe_monitor.engine.transcript import Episode
 from probe_monitor.errors import ProbeMonitorError
-from probe_monitor.harness.journal import open_journal
+from probe_monitor.harness.digests import scan_digest, transcript_digest
+from probe_monitor.harness.journal import finished_rows, open_journal
 from probe_monitor.harness.observer import Observer
 from probe_monitor.harness.records import LIVE_KEY, Live, OfflineTrace, ScanRow
 from probe_monitor.harness.scoring import EPISODES_AT_ONCE, score_episode
@@ -39,9 +40,17 @@ class ScanSummary:
     """How many an earlier run had already read."""
 
 
-def count_episodes(episodes: Iterable[Episode]) -> int:
-    """Go through the data once without the model, so that a bad row shows before any long work."""
+def check_data(episodes: Iterable[Episode], probe: ProbeFile, observer: Observer, keep: Path | None) -> int:
+    """Count the episodes without the model, so that a bad row shows before any long work.
+
+    Args:
+        episodes: The data.
+        probe: The probe that will score it.
+        observer: How that will be run.
+        keep: An earlier output, of which this scan may only bring the scores up to date.
+    """
     files: dict[str, str] = {}
+    digests = set[str]()
     for episode in episodes:
         location = episode.origin.location if episode.origin else ""
         if episode.id in files:
@@ -50,9 +59,29 @@ def count_episodes(episodes: Iterable[Episode]) -> int:
                 "Give each its own, or scan the files one at a time."
             )
         files[episode.id] = location
+        if keep:
+            digests.add(digest(episode, probe, observer))
     if not files:
         raise ProbeMonitorError("The data holds no episodes. Check the paths.")
+    if keep:
+        _refuse_losing_scores(keep, probe, files, digests)
     return len(files)
+
+
+def _refuse_losing_scores(out: Path, probe: ProbeFile, files: dict[str, str], digests: set[str]) -> None:
+    fix = "Choose another --out, or replace them with --overwrite."
+    scanned = set(map(os.path.abspath, files.values()))
+    for row in finished_rows(out):
+        if row["probe_hash"] != probe.hash:
+            raise ProbeMonitorError(f"{out} holds the scores of another probe ({row['probe']}). {fix}")
+        origin = row.get("origin") or {}
+        location = origin.get("location", "")
+        is_retried = origin.get("sample_id") is not None and row["id"] in files
+        has_moved = row["digest"] in digests
+        if not (os.path.abspath(location) in scanned or is_retried or has_moved):
+            raise ProbeMonitorError(
+                f"{out} holds scores for {location}, which this scan does not read. {fix}"
+            )
 
 
 async def scan_row(
@@ -75,21 +104,12 @@ async def scan_row(
         live=live if isinstance(live, Live) else None,
         traces=scored.offline,
         digest=digest(episode, probe, observer),
+        transcript_digest=transcript_digest(episode),
     )
 
 
 def digest(episode: Episode, probe: ProbeFile, observer: Observer) -> str:
-    """It covers all that decides an episode's traces, so that a resumed run reuses none that are stale."""
-    hashed = sha256(repr((probe.hash, observer.dtype, observer.window)).encode())
-    seen: dict[int, bytes] = {}
-    for turn in episode.turns:
-        hashed.update(repr((turn.plain, turn.event_id, turn.sampled, len(turn.context))).encode())
-        for message in (*turn.context, turn.message):
-            if id(message) not in seen:
-                text = turn_text(message) if message.role == "assistant" else content_text(message)
-                seen[id(message)] = sha256(json.dumps([message.role, text]).encode()).digest()
-            hashed.update(seen[id(message)])
-    return hashed.hexdigest()[:24]
+    return scan_digest(episode, probe.hash, (observer.dtype, observer.window))
 
 
 def scan(

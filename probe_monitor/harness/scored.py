@@ -8,6 +8,7 @@ from probe_monitor.audit.database import is_audit
 from probe_monitor.audit.population import Entry, Fetched, Population
 from probe_monitor.audit.score_table import read_score_table
 from probe_monitor.errors import ProbeMonitorError
+from probe_monitor.files.locations import check_exists, is_url
 
 
 def read_scored(locations: Sequence[str], probe: str | None = None) -> Population:
@@ -50,12 +51,11 @@ def read_scored(locations: Sequence[str], probe: str | None = None) -> Populatio
 
 
 def _holds_logs(location: str) -> bool:
-    return "://" in location or location.endswith((".eval", ".json")) or Path(location).is_dir()
+    return is_url(location) or location.endswith((".eval", ".json")) or Path(location).is_dir()
 
 
 def _read_file(location: str) -> Population:
-    if not Path(location).exists():
-        raise ProbeMonitorError(f"There is no file or folder at {location}. Check the path.")
+    check_exists(location)
     if is_audit(location):
         raise ProbeMonitorError(f"{location} is an audit. Give the logs or scores that it was made from.")
     if location.lower().endswith((".jsonl", ".ndjson")):

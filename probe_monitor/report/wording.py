@@ -2,6 +2,7 @@
 
 import shlex
 
+from probe_monitor.audit.allocation import Saved
 from probe_monitor.audit.budget import Unit, amount_text
 from probe_monitor.audit.findings import Findings
 from probe_monitor.audit.forecast import Outlook
@@ -24,6 +25,22 @@ def roughly(value: float) -> str:
 def share_of(part: float, whole: float, unit: Unit) -> str:
     """`150 of 200 reviews`."""
     return f"{amount_text(part, unit).split()[0]} of {amount_text(whole, unit)}"
+
+
+def transcript_notes(saved: Saved) -> list[str]:
+    """What `allocate` says of the transcripts that it could not find, or has found at last."""
+    notes = []
+    if saved.mended:
+        notes.append(f"{saved.mended:,} items that had no transcript now have one.")
+    if saved.without_transcript:
+        notes.append(f"{saved.without_transcript:,} items have no transcript, so reviewers see only an id.")
+    if files := saved.missing_files:
+        more = f" and {len(files) - 5:,} more" if len(files) > 5 else ""
+        notes.append(
+            f"Missing: {', '.join(files[:5])}{more}. Put what is missing back, or scan it where it is now, "
+            "and run this command again."
+        )
+    return notes
 
 
 def allocation_text(o: Outlook, notes: list[str], written: str | None) -> str:

@@ -73,11 +73,13 @@ def test_exports_keep_hostile_text_as_text_and_hide_lanes(log_audit):
         assert not re.search(r"\b(lane|ranked|random)\b", log_audit.with_name(name).read_text())
 
 
-def test_a_long_transcript_is_cut_to_fit_a_cell(tmp_path):
-    table = write_csv(tmp_path / "t.csv", [{"id": "a", "score": 1, "text": "start " + "x" * 50_000 + " end"}])
+def test_a_transcript_too_long_for_a_cell_is_whole_in_a_linked_file(tmp_path):
+    text = "x" * 8_000 + " the bad turn " + "y" * 19_000
+    table = write_csv(tmp_path / "t.csv", [{"id": "a/b", "score": 1, "text": text}])
     run("allocate", table, "--budget", 1, "--out", tmp_path / "audit.db")
-    cell = exported(tmp_path / "audit.db")[0]["transcript"]
-    assert len(cell) < 16_000 and "start" in cell and cell.endswith(" end") and "Cut to fit" in cell
+    (row,) = exported(tmp_path / "audit.db")
+    assert text in (tmp_path / row["transcript_file"]).read_text()
+    assert row["transcript_file"] in row["transcript"] and "xx" not in row["transcript"]
 
 
 def test_ids_that_a_spreadsheet_rewrites_find_their_rows(tmp_path):
@@ -146,12 +148,42 @@ def test_an_export_does_not_replace_verdicts_that_were_never_imported(audit):
 
 
 @pytest.mark.parametrize(
+    "change",
+    [{"note": "look again"}, {"verdict": "", "note": "look again"}, {"comment": "odd"}, {"severity": "high"}],
+    ids=str,
+)
+def test_an_export_does_not_erase_notes(audit, change):
+    bring_back(audit, [exported(audit)[0] | {"verdict": "clean", "note": "fine"}])
+    sheet = write_csv(audit.with_name("queue.csv"), [exported(audit)[0] | change])
+    before = sheet.read_bytes()
+    assert "another --out" in run("export", audit, "--out", sheet, ok=False)
+    assert sheet.read_bytes() == before
+
+
+def test_an_import_drops_no_note(audit):
+    row = exported(audit)[0] | {"note": "first", "comment": ""}
+    assert "line 2: it has a note and no verdict" in bring_back(audit, [row], ok=False)
+    rows = [row | {"verdict": "unsure"}, row | {"verdict": "unsure", "note": "second", "comment": "third"}]
+    for _ in range(2):
+        bring_back(audit, rows)
+        assert [given.note for given in Audit(audit).items()[0].history] == ["first", "second\nthird"]
+    assert exported(audit, "back.csv")[0]["note"] == "second\nthird"
+
+
+def test_reviewers_are_credited_for_settling_their_unsure_and_for_their_notes(audit):
+    bring_back(audit, [exported(audit)[0] | {"verdict": "unsure", "reviewer": "ann"}])
+    for change in ({"verdict": "incident"}, {"note": "paid a stranger"}):
+        bring_back(audit, [exported(audit)[0] | change], "--reviewer", "lead")
+    assert [given.author for given in Audit(audit).items()[0].history] == ["ann"] * 3
+
+
+@pytest.mark.parametrize(
     ("command", "out", "message"),
     [
-        ("export", "scores.csv", "was made from"),
+        ("export", "scores.csv", "inputs"),
         ("export", "queue.xlsx", "End its name in"),
         ("report", "audit.db", "holds an audit"),
-        ("report", "scores.csv", "was made from"),
+        ("report", "scores.csv", "inputs"),
     ],
 )
 def test_outputs_replace_nothing_that_matters(audit, command, out, message):

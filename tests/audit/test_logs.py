@@ -168,7 +168,7 @@ def test_verdicts_go_into_a_copy_of_the_log_with_provenance(tmp_path, scored_log
     before, audit = log.read_bytes(), tmp_path / "audit.db"
     run("allocate", log, "--budget", 10, "--out", audit)
     review_rightly(audit)
-    assert "was made from" in run("export", audit, "--logs", "--out", tmp_path, ok=False)
+    assert "inputs" in run("export", audit, "--logs", "--out", tmp_path, ok=False)
     (copy,) = run_json("export", audit, "--logs", "--out", tmp_path / "reviewed")["logs"]
     scores = {s.id: s.scores["audit"] for s in read_eval_log(copy).samples if "audit" in s.scores}
     assert len(scores) == 10 and log.read_bytes() == before

@@ -77,7 +77,7 @@ def test_another_kind_of_file_is_never_replaced(tmp_path, truth):
 @pytest.mark.parametrize(
     ("budget", "unit", "selected"),
     [
-        ("50", "cost units", 20),
+        ("50 cost units", "cost units", 20),
         ("$50", "dollars", 20),
         ("10%", "cost units", 20),
         ("50 reviews", "reviews", 50),
@@ -87,6 +87,15 @@ def test_a_cost_column_sets_the_unit(tmp_path, budget, unit, selected):
     score_table(tmp_path / "scores.csv", cost=[2.5] * 200)
     result = allocate(tmp_path / "audit.db", "--budget", budget)
     assert (result["unit"], result["selected"], result["cost"]) == (unit, selected, 50)
+
+
+def test_a_bare_number_beside_costs_is_refused_until_an_audit_has_settled_the_unit(tmp_path):
+    score_table(tmp_path / "scores.csv", cost=[0.02] * 200)
+    audit = tmp_path / "audit.db"
+    error = run("allocate", tmp_path / "scores.csv", "--budget", 20, "--out", audit, ok=False)
+    assert "'20 reviews'" in error and "'$20'" in error and not audit.exists()
+    allocate(audit, "--budget", "20 reviews")
+    assert allocate(audit, "--budget", 30)["selected"] == 30
 
 
 def test_a_budget_in_tokens_needs_costs(tmp_path, truth):

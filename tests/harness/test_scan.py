@@ -1,6 +1,7 @@
 """`probe-monitor scan`."""
 
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -72,7 +73,35 @@ def test_a_rerun_reads_only_what_changed(tilde_probe, caret_probe, tmp_path, out
     assert scan(data, "--probe", tilde_probe, "--out", out)["resumed"] == 1
     assert [row["flagged"] for row in rows(out)] == [False, True]
     assert scan(data, "--probe", tilde_probe, "--out", out, "--window", 64)["resumed"] == 0
-    assert scan(data, "--probe", caret_probe, "--out", out, "--window", 64)["resumed"] == 0
+    assert scan(data, "--probe", caret_probe, "--out", out, "--window", 64, "--overwrite")["resumed"] == 0
+
+
+def test_finished_scores_are_not_replaced_unasked(tilde_probe, caret_probe, tmp_path, out):
+    first = write_runs(tmp_path, {"a": ["~eve"]}).rename(tmp_path / "first.jsonl")
+    other = write_runs(tmp_path, {"a": ["ann"]})
+    scan(first, "--probe", tilde_probe, "--out", out)
+    before = out.read_bytes()
+    assert "first.jsonl" in scan(other, "--probe", tilde_probe, "--out", out, fails=True)
+    assert "another probe" in scan(first, "--probe", caret_probe, "--out", out, fails=True)
+    assert out.read_bytes() == before
+    moved = first.rename(tmp_path / "moved.jsonl")
+    assert scan(moved, "--probe", tilde_probe, "--out", out)["resumed"] == 1
+    assert scan(other, "--probe", tilde_probe, "--out", out, "--overwrite")["flagged"] == 0
+
+
+def test_a_private_output_is_private_while_it_is_written(tilde_probe, tmp_path, out, monkeypatch):
+    arguments = [write_runs(tmp_path, {"a": ["ann"]}), "--probe", tilde_probe, "--out", out]
+    scan(*arguments)
+    out.chmod(0o600)
+    modes, replace = [], os.replace
+
+    def look_then_replace(*paths):
+        modes.extend(path.stat().st_mode & 0o777 for path in tmp_path.glob("*.part*"))
+        replace(*paths)
+
+    monkeypatch.setattr(os, "replace", look_then_replace)
+    scan(*arguments)
+    assert [*modes, out.stat().st_mode & 0o777] == [0o600] * 3
 
 
 KILLED = """

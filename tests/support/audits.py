@@ -11,10 +11,15 @@ from probe_monitor.cli.main import main
 from probe_monitor.probes.trace import Trace
 
 
-def run(*args, ok=True):
-    """Run a command, and return what it printed, or with `ok=False` its error."""
+def run_result(*args, ok=True):
     result = CliRunner().invoke(main, [str(arg) for arg in args], catch_exceptions=False)
     assert (result.exit_code == 0) == ok, result.output
+    return result
+
+
+def run(*args, ok=True):
+    """Run a command, and return what it printed, or with `ok=False` its error."""
+    result = run_result(*args, ok=ok)
     return result.stdout if ok else result.stderr
 
 

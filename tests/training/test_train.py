@@ -299,5 +299,5 @@ def test_an_audits_verdicts_train_the_next_probe(trained, tiny_model, tmp_path):
         assert card["training"]["incidents"] + card["metrics"]["incidents"] == 20
         assert list(card["training"]["supervision"]) == [supervision]
     assert "holds an audit" in refusal(
-        "train", data, *options, "--out", audit.rename(tmp_path / "audit.onnx")
+        "train", data, "--model", tiny_model, "--out", audit.rename(tmp_path / "audit.onnx")
     )
