@@ -34,6 +34,7 @@ def test_no_option_drops_a_value_that_was_given_first(name):
         "train unread.jsonl --model unread --out s3://bucket/p.onnx",
         "train unread.jsonl --model unread --out p.onnx --report gs://bucket/p.html",
         "evaluate unread.jsonl --probe unread.onnx --out s3://bucket/p.html",
+        "show unread.onnx --out s3://bucket/p.html",
         "compare unread.csv --out s3://bucket/compare.html",
         "allocate unread.csv --budget 1 --out s3://bucket/audit.db",
         "export audit.db --out s3://bucket/queue.csv",
