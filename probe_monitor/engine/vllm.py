@@ -26,6 +26,11 @@ from probe_monitor.probes.reference import TOLERANCE
 from probe_monitor.probes.runtime import ProbeFile
 from probe_monitor.probes.watch import Watch, layers_of, trace_turn
 
+CAPTURE_ATTEMPTS = 3
+_PREEMPTED = f"the vLLM server preempted the capture of activations {CAPTURE_ATTEMPTS} times"
+_COMPARED_UNITS = 128
+"""Enough of a state's width to tell it from another."""
+
 
 class VllmSource:
     """A server's model. Only its tokenizer and config are needed here."""
@@ -63,9 +68,13 @@ class VllmSource:
         config = self._checkpoint.config
         distance = float("inf")
         if (config.hidden_size, self._checkpoint.n_layers) == (model.hidden_size, model.n_layers):
-            distance = reference.distance(
-                (await self._capture(reference.token_ids, [reference.layer], 0))[:, 0]
-            )
+            states = await self._capture(reference.token_ids, [reference.layer], 0)
+            if states is None:
+                raise ProbeMonitorError(
+                    f"The probe {probe.name!r} could not be checked: {_PREEMPTED}. "
+                    "Lower --max-connections, or give the server more memory for its KV cache."
+                )
+            distance = reference.distance(states[:, 0])
         if not distance <= TOLERANCE:
             raise ProbeMonitorError(
                 f"The probe {probe.name!r} was trained on {model.name} and cannot read another model: the "
@@ -90,16 +99,27 @@ class VllmSource:
         if watches:
             layers = layers_of(watches)
             states = await self._capture(prompt.tolist() + tokens.ids, layers, len(prompt) - 1)
-            activations = Activations(tuple(layers), states, np.array(logprobs, np.float32))
-            traces = await asyncio.to_thread(trace_turn, watches, activations, tokens)
+            if states is None:
+                traces = {watch.probe.name: watch.unread(_PREEMPTED) for watch in watches}
+            else:
+                activations = Activations(tuple(layers), states, np.array(logprobs, np.float32))
+                traces = await asyncio.to_thread(trace_turn, watches, activations, tokens)
         tops = choice["logprobs"]["top_logprobs"] if settings.top_logprobs else []
         alternatives = [_likeliest(top, settings.top_logprobs) for top in tops]
         ending: Ending = "stop" if choice["finish_reason"] == "stop" else "max_tokens"
         text = tokens.text[: decoder.find_stop(settings.stop)]
         return Completion(tokens, text, ending, logprobs, alternatives, traces, None)
 
-    async def _capture(self, tokens: list[int], layers: list[int], first: int) -> Floats:
-        """States [positions, layers, width] from `first` on. The layers must be ascending, and in a list."""
+    async def _capture(self, tokens: list[int], layers: list[int], first: int) -> Floats | None:
+        """States [positions, layers, width] from `first` on, or None if every attempt was preempted."""
+        for _ in range(CAPTURE_ATTEMPTS):
+            states = await self._prefill(tokens, layers)
+            if not await asyncio.to_thread(_restarts, states[0], np.array(tokens)):
+                return states[:, first:].transpose(0, 1).float().numpy()
+        return None
+
+    async def _prefill(self, tokens: list[int], layers: list[int]) -> torch.Tensor:
+        """States [layers, positions, width]. The layers must be ascending, and in a list."""
         reply = await self._post(tokens, max_tokens=1, vllm_xargs={"output_residual_stream": layers})
         packed = (reply.get("activations") or {}).get("residual_stream")
         if not packed:
@@ -112,7 +132,7 @@ class VllmSource:
                 f"The server returned activations of shape {packed['shape']}, not {expected}. "
                 f"Check that it serves {self._name} with vllm-lens."
             )
-        return await asyncio.to_thread(_unpack, packed, first)
+        return await asyncio.to_thread(_unpack, packed)
 
     async def _post(self, prompt: list[int], **parameters: Any) -> Any:
         # Closing the connection, as a cancelled call does, makes the server drop the request.
@@ -166,9 +186,27 @@ def _likeliest(top: dict[str, float], count: int) -> list[tuple[int, float]]:
     return [(int(name.removeprefix("token_id:")), top[name]) for name in names]
 
 
-def _unpack(packed: dict[str, Any], first: int) -> Floats:
+def _unpack(packed: dict[str, Any]) -> torch.Tensor:
     dtype = getattr(torch, packed["original_dtype"].removeprefix("torch."))
     data = bytearray(zstandard.decompress(base64.b64decode(packed["data"])))
-    return (
-        torch.frombuffer(data, dtype=dtype).view(packed["shape"])[:, first:].transpose(0, 1).float().numpy()
-    )
+    return torch.frombuffer(data, dtype=dtype).view(packed["shape"])
+
+
+def _restarts(states: torch.Tensor, tokens: np.ndarray) -> bool:
+    """Whether one layer's states [positions, width] begin again part of the way through.
+
+    vLLM runs a preempted request again from its first token. vllm-lens appends the second run to the first
+    and trims the whole to the prompt's length, so the shape is right and the later rows are not.
+    """
+    rows = states[:, :_COMPARED_UNITS].float().numpy()
+    for start in np.flatnonzero(_same_state(rows[1:], rows[0])) + 1:
+        # Equal tokens can have equal states, as a doubled start token does. Unequal ones cannot.
+        offset = np.argmax(tokens[start:] != tokens[:-start])
+        if _same_state(rows[start + offset], rows[offset]):
+            return True
+    return False
+
+
+def _same_state(rows: Floats, state: Floats) -> np.ndarray:
+    """A rerun rounds differently. The median ignores the few huge units that unlike states can share."""
+    return np.median(np.abs(rows - state), axis=-1) <= TOLERANCE * np.median(np.abs(state))

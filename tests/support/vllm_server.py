@@ -38,8 +38,11 @@ def _generate(folder, tokenizer, request):
 
 
 @contextmanager
-def vllm_server(folder, name=None, lens=True, dtype=torch.float32, busy=0):
-    """Yields the base URL. The first `busy` completions get a 503."""
+def vllm_server(folder, name=None, lens=True, dtype=torch.float32, busy=0, preempt=lambda prompt: ()):
+    """Yields the base URL. The first `busy` completions get a 503.
+
+    `preempt` gives, for a capture's prompt, the length of each run that is cut short before the whole one.
+    """
     serialize = runpy.run_path(str(SERIALISER))["serialize_activations"]
     tokenizer, app, refusals = AutoTokenizer.from_pretrained(folder), FastAPI(), [None] * busy
     lock = threading.Lock()
@@ -59,6 +62,11 @@ def vllm_server(folder, name=None, lens=True, dtype=torch.float32, busy=0):
             layers = request.get("vllm_xargs", {}).get("output_residual_stream")
             if lens and layers:
                 states = torch.tensor(plain_pass(folder, request["prompt"] + ids[:-1])[0][:, sorted(layers)])
+                runs = [*(states[:length] for length in preempt(request["prompt"])), states]
+                # Each run is in another batch, and so rounds differently.
+                states = torch.cat([run * (1 + 0.01 * index) for index, run in enumerate(runs)])[
+                    : len(states)
+                ]
                 reply["activations"] = serialize({"residual_stream": states.transpose(0, 1).to(dtype)})
         return reply
 
