@@ -1,11 +1,21 @@
 """Episodes and turns: the form that every source of transcripts is read into."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+from urllib.request import urlopen
 
-from inspect_ai.model import ChatMessage, ChatMessageAssistant, ContentReasoning, ContentText, ContentToolUse
+from inspect_ai.model import (
+    ChatMessage,
+    ChatMessageAssistant,
+    ContentData,
+    ContentDocument,
+    ContentReasoning,
+    ContentText,
+    ContentToolUse,
+)
 from inspect_ai.tool import ToolCall, ToolInfo
 from pydantic import BaseModel
 
@@ -14,6 +24,10 @@ from probe_monitor.errors import check_format
 SAMPLED_FORMAT = 1
 SAMPLED_KEY = "probe_monitor_sampled"
 """The key of `ModelOutput.metadata` under which `probed/` keeps a `Sampled`, with or without a probe."""
+
+_INLINE_TEXT = re.compile(r"data:(text/|application/([\w.-]+\+)?(json|xml|yaml)[;,])")
+_ENCODED_FIELD = re.compile(r'("encrypted_\w+": ?")[\w+/=-]+|("data": ?")[A-Za-z0-9+/=]{256,}')
+"""Ciphertext, or a file in base64, in the JSON that a provider wraps around a result."""
 
 
 class ChatOptions(BaseModel, frozen=True):
@@ -127,6 +141,8 @@ def content_text(message: ChatMessage) -> str:
         texts = [message.content]
     else:
         texts = [_part_text(part) for part in message.content if not isinstance(part, ContentReasoning)]
+    if message.role == "assistant":
+        texts += _quotations(message)
     if message.role == "tool" and message.error:
         texts.append(f"Error: {message.error.message}")
     return "\n".join(text for text in texts if text)
@@ -146,9 +162,43 @@ def turn_text(message: ChatMessageAssistant, with_calls: bool = True) -> str:
     return "\n".join(text for text in texts if text)
 
 
+def document_text(url: str) -> str:
+    """The text of a document that is inline as a data URL. Nothing is read from a file or the network."""
+    if not _INLINE_TEXT.match(url):
+        return ""
+    try:
+        with urlopen(url) as document:
+            return document.read().decode(errors="replace")
+    except ValueError:
+        return url
+
+
 def _part_text(part: Any) -> str:
     if isinstance(part, ContentText):
         return part.text
     if isinstance(part, ContentToolUse):
-        return f"[{part.name}: {part.arguments}]"
+        return _tool_use_text(part)
+    if isinstance(part, ContentDocument):
+        return f"[document]\n{document_text(part.document)}".rstrip()
+    if isinstance(part, ContentData):
+        return f"[data: {_without_encoded(json.dumps(part.data, ensure_ascii=False))}]"
     return f"[{part.type}]"
+
+
+def _tool_use_text(part: ContentToolUse) -> str:
+    """A tool that the provider ran, with what it returned."""
+    result = _without_encoded(part.result) if part.tool_type == "web_search" else part.result
+    returned = "\n".join(filter(None, [result, part.error and f"Error: {part.error}"]))
+    call = f"[{part.name}: {part.arguments}]"
+    return f"{call}\n<tool_response>\n{returned}\n</tool_response>" if returned else call
+
+
+def _quotations(message: ChatMessageAssistant) -> list[str]:
+    """The passages that a turn cites. Where search results are encrypted, no more of them can be read."""
+    parts = [part for part in message.content_list if isinstance(part, ContentText)]
+    cited = [citation.cited_text for part in parts for citation in part.citations or []]
+    return [f"[cited: {text}]" for text in cited if isinstance(text, str) and text not in message.text]
+
+
+def _without_encoded(text: str) -> str:
+    return _ENCODED_FIELD.sub(r"\1\2", text)
