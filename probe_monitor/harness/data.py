@@ -2,19 +2,21 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 from probe_monitor.audit.database import is_audit
 from probe_monitor.audit.episodes import reviewed_episodes
 from probe_monitor.engine.transcript import Episode
 from probe_monitor.errors import ProbeMonitorError
-from probe_monitor.files.json_lines import read_json_lines
-from probe_monitor.files.labels import field_value
-from probe_monitor.harness.chat import read_chat
+from probe_monitor.harness.chat import chat_episodes, is_message
+from probe_monitor.harness.chat_rows import holds_conversation
+from probe_monitor.harness.keys import by_name
 from probe_monitor.harness.logs import read_episodes
-from probe_monitor.harness.texts import read_text_lines, read_text_list, read_text_table, text_of
+from probe_monitor.harness.rows import TEXT_NAMES, read_rows
+from probe_monitor.harness.texts import text_episode
 
 _LOG_HEADER = re.compile(rb'"eval"\s*:\s*\{.*"task_id"\s*:', re.DOTALL)
 _HEADER_BYTES = 1 << 14
@@ -32,12 +34,19 @@ def read_data(locations: Sequence[str]) -> Iterator[Episode]:
 
 
 def _read_file(path: Path) -> Iterator[Episode]:
-    suffix = path.suffix.lower()
+    """The first row says whether a file holds bare texts or chat."""
     if is_audit(path):
         return reviewed_episodes(path)
-    if suffix in (".jsonl", ".ndjson"):
-        return read_text_lines(path) if _holds_texts(path) else read_chat(path)
-    return read_text_list(path) if suffix == ".json" else read_text_table(path)
+    rows = read_rows(path)
+    first = next(rows, None)
+    if first is None:
+        return iter(())
+    rows = chain([first], rows)
+    return map(text_episode, rows) if _holds_text(by_name(first.values)) else chat_episodes(rows)
+
+
+def _holds_text(row: Mapping[str, Any]) -> bool:
+    return any(name in row for name in TEXT_NAMES) and not holds_conversation(row) and not is_message(row)
 
 
 def _is_log(location: str) -> bool:
@@ -48,8 +57,3 @@ def _is_log(location: str) -> bool:
         return False
     with open(path, "rb") as file:
         return bool(_LOG_HEADER.search(file.read(_HEADER_BYTES)))
-
-
-def _holds_texts(path: Path) -> bool:
-    _, first = next(read_json_lines(path), (0, {}))
-    return text_of(first) is not None and field_value(first, "messages") is None
