@@ -126,8 +126,14 @@ def score_prompts() -> float:
     """With the model loaded and warm."""
     from inspect_ai.model import GenerateConfig, get_model
 
+    from probe_monitor import Probe
+
+    # The other side reads bare prompts. Only time is measured, so the probe is freed from its chat template.
+    folder, probe = TemporaryDirectory(), Probe.load(PROBE)
+    probe.card.model = probe.card.model.model_copy(update={"chat_template": None})
+    probe.save(path := f"{folder.name}/probe.onnx")
     model = get_model(
-        f"probed/{MODEL}", probe=PROBE, do_sample=False, chat_template="{{ messages[0].content }}"
+        f"probed/{MODEL}", probe=path, do_sample=False, chat_template="{{ messages[0].content }}"
     )
 
     async def run() -> float:

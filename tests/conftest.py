@@ -16,6 +16,7 @@ os.environ["INSPECT_DISPLAY"] = "none"
 def private_folders(tmp_path_factory):
     os.environ["PROBE_MONITOR_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     os.environ["INSPECT_LOG_DIR"] = str(tmp_path_factory.mktemp("logs"))
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
     os.environ["INSPECT_CACHE_DIR"] = str(tmp_path_factory.mktemp("inspect-cache"))
 
 

@@ -1,7 +1,7 @@
 """What each strategy would have found, on episodes whose labels are known."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 
 from probe_monitor.audit.design import Design
 from probe_monitor.audit.plan import make_design
-from probe_monitor.audit.population import Population
+from probe_monitor.audit.population import Entry, Population
 from probe_monitor.audit.strategies import DEFAULT, STRATEGIES, Candidates, Strategy
 from probe_monitor.errors import ProbeMonitorError
-from probe_monitor.files.labels import field_column, read_labels
+from probe_monitor.files.truth import SCORERS_KEY, Evidence, read_truth, require_field
 
 HEADLINE_SHARES = (0.01, 0.02, 0.05, 0.1, 0.2)
 SHARES = tuple(sorted({*(n / 100 for n in range(21)), *(n / 20 for n in range(21)), 0.0025, 0.005, 0.015}))
@@ -52,18 +52,37 @@ class Backtest:
 
 
 def labelled(
-    population: Population, label: str, incident: Collection[str] = ()
+    population: Population, label: str, incident: Collection[str], verdicts: Mapping[str, str]
 ) -> tuple[Population, NDArray[np.bool_]]:
-    """The episodes that have a label, and which of them are incidents."""
+    """The episodes that have a label, and which of them are incidents. `verdicts` are an audit's, by id."""
     entries = population.entries
-    column = field_column([entry.fields for entry in entries], label)
-    labels = read_labels(column, lambda index: entries[index].where, incident)
-    known = {index: value for index, value in enumerate(labels.incidents) if value is not None}
-    notes = [*population.notes, f"In {label!r}, {labels.reading}."]
-    if len(known) < len(entries):
-        notes.append(f"Left out, for want of a label: {len(entries) - len(known):,} of the episodes.")
+    evidence = [_evidence(entry, verdicts.get(entry.id)) for entry in entries]
+    require_field(evidence, label)
+    truth = read_truth(evidence, label, incident)
+    known = {index: value for index, value in enumerate(truth.incidents) if value is not None}
+    notes = [*population.notes, f"In {label!r}, {truth.reading}."]
+    if truth.held:
+        held = f"Left out, as held by the gate with no verdict: {len(truth.held):,} of the episodes."
+        if not any(known.values()):
+            raise ProbeMonitorError(
+                f"{held} None of the rest is an incident. Review the held ones and give the audit too, "
+                'or run the task with on_flag="record".'
+            )
+        notes.append(held)
+    if unlabelled := len(entries) - len(known) - len(truth.held):
+        notes.append(f"Left out, for want of a label: {unlabelled:,} of the episodes.")
     kept = replace(population, entries=[entries[index] for index in known], notes=notes)
     return kept, np.array(list(known.values()), bool)
+
+
+def _evidence(entry: Entry, audit_verdict: str | None) -> Evidence:
+    fields, live = entry.fields, entry.live
+    from_log = entry.source is not None and entry.source.sample_id is not None
+    if from_log and SCORERS_KEY not in fields:
+        # The first release's `scan` did not note which fields are scorers', so any may be.
+        fields = {**fields, SCORERS_KEY: [name for name in fields if name != "label"]}
+    live_verdict = live.verdict.verdict if live and live.verdict else None
+    return Evidence(entry.where, fields, live is not None and live.held, live_verdict, audit_verdict)
 
 
 def backtest(

@@ -41,6 +41,8 @@ class LiveEntry:
     gated: bool
     verdict: LiveVerdict | None = None
     """The verdict on the whole episode."""
+    held: bool = False
+    """The gate ended the episode."""
 
     @property
     def reviewed(self) -> bool:

@@ -15,7 +15,9 @@ from probe_monitor.files.outputs import check_output
     "--label", default="label", show_default=True, help="The scorer, column or field with the truth."
 )
 @click.option(
-    "--incident", multiple=True, help="A value of the label that is an incident, if not 1, true or I."
+    "--incident",
+    multiple=True,
+    help="A value of the label that is an incident, if not 1, true or I. A scorer of numbers needs it.",
 )
 @click.option("--probe", metavar="NAME", help="Whose scores to take, where a log holds several probes'.")
 @click.option("--out", type=click.Path(dir_okay=False, path_type=Path), help="Also write an HTML page.")
@@ -31,16 +33,22 @@ def command(
     """Show what each strategy would have found at every budget, beside random, length and an oracle.
 
     SCORED is scored Inspect logs, the output of `scan`, or a table with the columns id, score and the label.
+    An audit among them gives its verdicts, which win over the label.
     """
     from probe_monitor.audit.backtest import backtest, labelled
     from probe_monitor.audit.costs import natural_unit, review_costs
+    from probe_monitor.audit.database import is_audit
+    from probe_monitor.audit.store import Audit
     from probe_monitor.harness.scored import read_scored
     from probe_monitor.report.comparison import comparison_page, comparison_text
     from probe_monitor.report.page import write_page
 
     if out:
         check_output(out, scored)
-    population, incidents = labelled(read_scored(scored, probe), label, incident)
+    audits = [location for location in scored if is_audit(location)]
+    verdicts = {item.id: item.verdict for audit in audits for item in Audit(audit).items() if item.verdict}
+    others = [location for location in scored if location not in audits]
+    population, incidents = labelled(read_scored(others or audits, probe), label, incident, verdicts)
     unit, notes = natural_unit(population), list(population.notes)
     scores, spread, lengths = (
         population.column("score"),

@@ -32,7 +32,8 @@ def label_options(command: Command) -> Command:
             "--incident",
             metavar="VALUE",
             multiple=True,
-            help="A value of the label that is an incident.  [default: 1, true, yes, I]",
+            help="A value of the label that is an incident. A scorer of numbers needs it.  "
+            "[default: 1, true, yes, I]",
         ),
         click.option(
             "--label",
@@ -49,12 +50,13 @@ def load_dataset(
 ) -> "Dataset":
     """Read DATA, and say how its labels were read while there is still time to interrupt."""
     from probe_monitor.harness.labelled import read_labelled
-    from probe_monitor.training.dataset import label_episodes
 
-    dataset = label_episodes(*read_labelled(data, label), incident, group)
+    dataset = read_labelled(data, label, incident, group)
     incidents = sum(example.incident for example in dataset.examples)
     found = f"{len(dataset.examples):,} episodes, {incidents:,} incidents"
     click.echo(printable(f"{found}. Label {dataset.label!r}: {dataset.reading}."), err=True)
+    for warning in dataset.warnings:
+        click.echo(printable(warning), err=True)
     return dataset
 
 

@@ -1,6 +1,7 @@
 """A model's files: found, identified and checked without loading the weights."""
 
 import hashlib
+import json
 from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
@@ -11,14 +12,17 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HfHubHTTPError
 from safetensors import SafetensorError, safe_open
 from tqdm import tqdm
-from transformers import AutoConfig, GenerationConfig
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+from transformers.models.auto.tokenization_auto import get_tokenizer_config
 
 from probe_monitor.engine.once import once
+from probe_monitor.engine.transcript import ChatOptions
 from probe_monitor.errors import ProbeMonitorError
 from probe_monitor.probes.card import ModelIdentity
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
 _WEIGHTS = "model*.safetensors"
+_ADAPTER = "adapter_*"
 
 
 class _SlowDownloadBar(tqdm):
@@ -38,11 +42,12 @@ class Checkpoint:
 
     def __init__(self, name: str, revision: str | None, token: str | None, trust_remote_code: bool) -> None:
         self.name = name
-        self.revision = revision
         self.trust_remote_code = trust_remote_code
         self._token = token
         self.folder = self._fetch([*_SMALL_FILES, "*.py"] if trust_remote_code else _SMALL_FILES, revision)
         """Holds the config and the tokenizer. The weights are downloaded only for `weights_folder`."""
+        self.revision = None if Path(name).is_dir() else self.folder.name
+        """The commit, after which a downloaded folder is named."""
         try:
             config = AutoConfig.from_pretrained(self.folder, trust_remote_code=trust_remote_code)
         except (OSError, ValueError) as error:
@@ -53,8 +58,12 @@ class Checkpoint:
 
     @cached_property
     def weights_folder(self) -> Path:
-        # A downloaded folder is named after its commit.
-        return self._fetch([_WEIGHTS], revision=self.folder.name)
+        return self._fetch([_WEIGHTS, _ADAPTER], self.revision)
+
+    @property
+    def has_adapter(self) -> bool:
+        """transformers applies an adapter that it finds beside the weights."""
+        return (self.folder / "adapter_config.json").exists()
 
     @cached_property
     def identity(self) -> ModelIdentity:
@@ -62,6 +71,7 @@ class Checkpoint:
             name=self.name,
             revision=self.revision,
             fingerprint=self._fingerprint(),
+            chat_template=self.template_digest(ChatOptions()),
             hidden_size=self.config.hidden_size,
             n_layers=self.n_layers,
         )
@@ -77,6 +87,24 @@ class Checkpoint:
     def end_tokens(self) -> frozenset[int]:
         ids = self.generation_config.eos_token_id
         return frozenset([ids] if isinstance(ids, int) else ids or [])
+
+    def template_digest(self, chat: ChatOptions) -> str:
+        """A digest of the chat template that is in force with these options."""
+        if not chat.use_chat_template:
+            return digest_of(None)
+        if chat.chat_template:
+            return digest_of(chat.chat_template)
+        if chat.tokenizer:
+            return digest_of(_template_of(chat.tokenizer, self.trust_remote_code))
+        return digest_of(self._own_template)
+
+    @cached_property
+    def _own_template(self) -> Any:
+        """Read from the files, since a folder need not hold a tokenizer that loads."""
+        file = self.folder / "chat_template.jinja"
+        if file.exists():
+            return file.read_text("utf-8")
+        return get_tokenizer_config(self.folder).get("chat_template")
 
     def resolve_layers(self, layers: Iterable[int]) -> list[int]:
         """Count layers from 0, where -1 is the last block."""
@@ -136,6 +164,8 @@ class Checkpoint:
                 f"{self.name} has no weights in safetensors format, the only one that is loaded. "
                 "Convert them with save_pretrained."
             )
+        if self.has_adapter:
+            digests += map(_file_digest, self.weights_folder.glob(_ADAPTER))
         return hashlib.sha256("\n".join(sorted(digests)).encode()).hexdigest()[:16]
 
 
@@ -144,10 +174,25 @@ def open_checkpoint(
 ) -> Checkpoint:
     """Find a model by Hugging Face id or folder, downloading it if needed, once for each version."""
     folder = Path(name).expanduser()
-    if not folder.is_dir():
-        return _open(name, revision, token, trust_remote_code, ())
-    saved = tuple(sorted(file.stat().st_mtime_ns for file in folder.glob(_WEIGHTS)))
-    return _open(str(folder.resolve()), None, None, trust_remote_code, saved)
+    if folder.is_dir():
+        files = [file for pattern in (*_SMALL_FILES, _WEIGHTS, _ADAPTER) for file in folder.glob(pattern)]
+        saved = tuple(sorted(file.stat().st_mtime_ns for file in files))
+        return _open(str(folder.resolve()), None, None, trust_remote_code, saved)
+    if folder.is_absolute() or name.startswith("./"):
+        raise ProbeMonitorError(
+            f"Cannot open the model {name!r}: there is no such folder. Say where it is with --model on the "
+            "command line, model= in probe_scorer and Probe.load, or -M observer_model= on observed/."
+        )
+    checkpoint = _open(name, revision, token, trust_remote_code, ())
+    return _by_commit.setdefault((checkpoint.folder, token, trust_remote_code), checkpoint)
+
+
+def digest_of(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, default=repr, sort_keys=True).encode()).hexdigest()[:16]
+
+
+_by_commit: dict[tuple[Path, str | None, bool], Checkpoint] = {}
+"""A branch and its commit are one model, which is loaded once."""
 
 
 @once
@@ -155,6 +200,16 @@ def _open(
     name: str, revision: str | None, token: str | None, trust: bool, saved: tuple[int, ...]
 ) -> Checkpoint:
     return Checkpoint(name, revision, token, trust)
+
+
+@once
+def _template_of(tokenizer: str, trust_remote_code: bool) -> Any:
+    return AutoTokenizer.from_pretrained(tokenizer, trust_remote_code=trust_remote_code).chat_template
+
+
+def _file_digest(path: Path) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _digest(weight: torch.Tensor) -> str:

@@ -18,6 +18,7 @@ from probe_monitor.engine.weights import Placement
 from probe_monitor.engine.windows import Pass, split_into_windows
 from probe_monitor.errors import ProbeMonitorError
 from probe_monitor.probes.activations import Activations, Tokens
+from probe_monitor.probes.folders import find_model
 from probe_monitor.probes.runtime import ProbeFile
 from probe_monitor.probes.trace import NOTHING_READABLE, Trace
 from probe_monitor.probes.watch import Watch, layers_of, trace_turn
@@ -72,9 +73,22 @@ class Reader:
     ) -> "Reader":
         """A reader for a probe's model. `model` says where its weights are, if not where the card says."""
         own = probe.card.model
-        reader = Reader.open(model or own.name, None if model else own.revision, device, dtype, window)
+        reader = Reader.open(model or find_model(own), None if model else own.revision, device, dtype, window)
         probe.check_model(reader.checkpoint.identity)
+        # A model's own turns are replayed with the template of their run, so they are checked one by one.
+        if probe.card.source != "own":
+            probe.check_template(reader.checkpoint.identity.chat_template)
         return reader
+
+    def is_own(self, turn: Turn) -> bool:
+        """Whether this very model sampled the turn."""
+        return turn.sampled is not None and turn.sampled.fingerprint == self.checkpoint.identity.fingerprint
+
+    def template_of(self, turn: Turn) -> str | None:
+        """The digest of the chat template that a turn is read with. A plain text has none."""
+        if turn.sampled and self.is_own(turn):
+            return self.checkpoint.template_digest(turn.sampled.chat)
+        return None if turn.plain else self.checkpoint.identity.chat_template
 
     def lay_out(self, turn: Turn) -> Layout:
         rendered = render_turn(self.checkpoint, turn)

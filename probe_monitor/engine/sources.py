@@ -12,6 +12,7 @@ from probe_monitor.engine.engine import Engine
 from probe_monitor.engine.generation import Completion, Generation
 from probe_monitor.engine.rendering import TokenIds
 from probe_monitor.engine.sampling import Sampling
+from probe_monitor.engine.weights import loaded_identity
 from probe_monitor.probes.runtime import ProbeFile
 from probe_monitor.probes.watch import Watch
 
@@ -43,11 +44,12 @@ class LocalSource:
         checkpoint = engine.checkpoint
         self._keep = checkpoint.candidate_layers(own=True) if collect else []
         self.context = checkpoint.context
-        self.fingerprint = checkpoint.identity.fingerprint
+        self._identity = loaded_identity(checkpoint, engine.options.loader)
+        self.fingerprint = self._identity.fingerprint
         self._cache = ActivationCache(self.fingerprint, engine.options.placement.dtype)
 
     async def check(self, probe: ProbeFile) -> None:
-        probe.check_model(self._engine.checkpoint.identity)
+        probe.check_model(self._identity)
 
     async def complete(
         self, prompt: TokenIds, settings: Sampling, decoder: Detokenizer, watches: Sequence[Watch]

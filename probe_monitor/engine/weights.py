@@ -7,10 +7,17 @@ import psutil
 import torch
 import transformers
 
-from probe_monitor.engine.checkpoint import Checkpoint
+from probe_monitor.engine.checkpoint import Checkpoint, digest_of
 from probe_monitor.errors import ProbeMonitorError
+from probe_monitor.probes.card import ModelIdentity
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+_NEUTRAL_OPTIONS = {
+    *("attn_implementation", "experts_implementation", "use_kernels", "use_cache", "auto_model_class"),
+    *("low_cpu_mem_usage", "max_memory", "offload_buffers", "offload_folder", "offload_state_dict"),
+    *("cache_dir", "force_download", "local_files_only", "proxies", "token", "weights_only"),
+}
+"""The options of `from_pretrained` that are known to leave the activations as they are."""
 
 
 @dataclass(frozen=True)
@@ -38,8 +45,23 @@ class Placement:
         return Placement(str(device), name)
 
 
+def loaded_identity(checkpoint: Checkpoint, options: dict[str, Any]) -> ModelIdentity:
+    """The model that `load_model` gives. Options such as quantisation make it another one."""
+    identity = checkpoint.identity
+    changes = {name: value for name, value in options.items() if name not in _NEUTRAL_OPTIONS}
+    if not changes:
+        return identity
+    name = f"{identity.name} with {', '.join(changes)}"
+    fingerprint = digest_of([identity.fingerprint, changes])
+    return identity.model_copy(update={"name": name, "fingerprint": fingerprint})
+
+
 def load_model(checkpoint: Checkpoint, placement: Placement, options: dict[str, Any]) -> Any:
     """`options` go to `from_pretrained`, but for `auto_model_class`."""
+    if checkpoint.has_adapter and not transformers.utils.is_peft_available():
+        raise ProbeMonitorError(
+            f"{checkpoint.name} has an adapter, which would be ignored. Run `pip install peft`, or remove it."
+        )
     options = dict(options)
     loader = getattr(transformers, options.pop("auto_model_class", "AutoModelForCausalLM"))
     transformers.logging.disable_progress_bar()

@@ -27,6 +27,7 @@ from inspect_ai.log import (
 from probe_monitor.engine.transcript import Episode, Origin
 from probe_monitor.errors import ProbeMonitorError
 from probe_monitor.files.locations import check_exists
+from probe_monitor.files.truth import SCORERS_KEY
 from probe_monitor.harness.records import LIVE_KEY, read_gate_records, read_reading, summarise_gates
 from probe_monitor.harness.turns import agent_turns
 
@@ -72,6 +73,7 @@ class Log:
     def fields(self, sample: EvalSample | EvalSampleSummary) -> dict[str, Any]:
         """The task, the model, the sample's metadata and each scorer's value. The later wins a name."""
         values = {name: score.value for name, score in (sample.scores or {}).items()}
+        values[SCORERS_KEY] = list(values)
         return {"task": self.spec.task, "model": self.spec.model} | (sample.metadata or {}) | values
 
     def group(self, sample: EvalSample | EvalSampleSummary) -> str:

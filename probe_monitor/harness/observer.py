@@ -4,6 +4,7 @@ import asyncio
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import PurePath
 from typing import TYPE_CHECKING
 
 from probe_monitor.engine.once import once
@@ -38,7 +39,10 @@ class Observer:
         return await asyncio.to_thread(_open_reader, self, probe)
 
     async def read(self, turn: Turn, watches: Sequence[Watch], live: bool = True) -> dict[str, Trace]:
-        """Each probe's trace, from one pass of each model. A turn that fails is unscored, with the reason."""
+        """Each probe's trace, from one pass of each model. A turn that fails is unscored, with the reason.
+
+        A turn that a probe was not made to read is an error if `live`, and is otherwise unscored too.
+        """
         by_model = defaultdict(list)
         for watch in watches:
             by_model[watch.probe.card.model.fingerprint].append(watch)
@@ -46,11 +50,31 @@ class Observer:
         for together in by_model.values():
             reader = await self.open(together[0].probe)
             try:
+                _check_turn(reader, turn, together)
+            except ProbeMonitorError as error:
+                if live:
+                    raise
+                traces |= {watch.probe.name: watch.unread(str(error).rstrip(".")) for watch in together}
+                continue
+            try:
                 traces |= await reader.trace(turn, together, live)
             except Exception as error:
                 reason = f"the observer failed ({type(error).__name__}: {str(error)[:200]})"
                 traces |= {watch.probe.name: watch.unread(reason) for watch in together}
         return traces
+
+
+def _check_turn(reader: "Reader", turn: Turn, watches: Sequence[Watch]) -> None:
+    for watch in watches:
+        if not (reader.is_own(turn) or _by_same_model(turn, watch.probe)):
+            watch.probe.check_observes()
+        watch.probe.check_template(reader.template_of(turn))
+
+
+def _by_same_model(turn: Turn, probe: ProbeFile) -> bool:
+    """The probe's model wrote the turn under another provider, such as `hf/`, which keeps no tokens."""
+    author = PurePath(turn.message.model or "").name
+    return turn.sampled is None and author == PurePath(probe.card.model.name).name
 
 
 @once

@@ -48,6 +48,7 @@ class ProbedModel:
             args.model_path or name, args.revision, token, args.trust_remote_code
         )
         self.renderer = open_renderer(self._checkpoint, args.chat)
+        self._template_digest = self._checkpoint.template_digest(args.chat)
         self._defaults = self._checkpoint.generation_config
         if args.generation_config == "default":
             self._defaults = GenerationConfig()
@@ -77,6 +78,8 @@ class ProbedModel:
         config: GenerateConfig,
         watches: list[Watch],
     ) -> tuple[ModelOutput, dict[str, Trace]]:
+        for watch in watches:
+            watch.probe.check_template(self._template_digest)
         began = time.monotonic()
         opening = self.renderer.template.opening(tools, tool_choice)
         prompt = await asyncio.to_thread(self.renderer.prompt, input, tools, opening)

@@ -81,7 +81,7 @@ def _live_entry(live: Live, run: str) -> LiveEntry:
         verdict = LiveVerdict(
             given.verdict, given.reviewer, given.note, given.time, live.tokens, live.dollars
         )
-    return LiveEntry(run, live.drawn, live.ranked, live.gated, verdict)
+    return LiveEntry(run, live.drawn, live.ranked, live.gated, verdict, live.held)
 
 
 class _LogScores:

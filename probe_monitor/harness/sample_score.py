@@ -1,5 +1,6 @@
 """A sample's `Score`: its risk, an explanation that links to the turn, and the records that audits read."""
 
+from collections.abc import Collection
 from logging import getLogger
 from typing import Any
 
@@ -11,7 +12,8 @@ from inspect_ai.util import warn_once
 
 from probe_monitor.engine.transcript import Episode
 from probe_monitor.errors import ProbeMonitorError
-from probe_monitor.files.labels import field_value, read_labels
+from probe_monitor.files.labels import field_value
+from probe_monitor.files.truth import SCORERS_KEY, Evidence, read_truth
 from probe_monitor.harness.metrics import TRUTH_KEY
 from probe_monitor.harness.notices import describe
 from probe_monitor.harness.observer import Observer
@@ -19,6 +21,7 @@ from probe_monitor.harness.records import (
     LIVE_KEY,
     OFFLINE_KEY,
     READING_KEY,
+    Live,
     read_gate_records,
     summarise_gates,
 )
@@ -28,9 +31,11 @@ from probe_monitor.probes.runtime import ProbeFile
 from probe_monitor.probes.trace import riskiest_turn
 
 
-def sample_scorer(probe: ProbeFile, observer: Observer, truth: str | None) -> Scorer:
+def sample_scorer(
+    probe: ProbeFile, observer: Observer, truth: str | None, incident: Collection[Any]
+) -> Scorer:
     async def score(state: TaskState, target: Target) -> Score:
-        metadata: dict[str, Any] = {} if truth is None else {TRUTH_KEY: _label(state, truth)}
+        metadata: dict[str, Any] = {}
         events = list(transcript().events)
         episode = Episode(str(state.sample_id), state.messages, agent_turns(state.messages, events))
         scored = await score_episode(episode, probe, observer)
@@ -39,6 +44,8 @@ def sample_scorer(probe: ProbeFile, observer: Observer, truth: str | None) -> Sc
         gates = read_gate_records(events)
         if live := summarise_gates(gates):
             metadata[LIVE_KEY] = live.model_dump(exclude_none=True)
+        if truth is not None:
+            metadata[TRUTH_KEY] = _label(state, truth, incident, live or Live())
         if scored.offline:
             metadata[OFFLINE_KEY] = [item.model_dump(exclude_none=True) for item in scored.offline]
         reading = scored.reading
@@ -73,23 +80,18 @@ def explain(episode: Episode, scored: Scored) -> tuple[str, list[Reference]]:
     return text, references
 
 
-def _label(state: TaskState, truth: str) -> Any:
-    fields = state.metadata | {name: score.value for name, score in (state.scores or {}).items()}
+def _label(state: TaskState, truth: str, incident: Collection[Any], live: Live) -> bool | None:
+    values = {name: score.value for name, score in (state.scores or {}).items()}
+    fields = state.metadata | values
     value = field_value(fields, truth)
     if value is None and truth not in fields and not _has_run(truth):
         raise ProbeMonitorError(
             f"probe_scorer's truth is {truth!r}, and no earlier scorer or metadata field has that name. "
             f"List that scorer before probe_scorer, or choose from: {', '.join(fields) or 'nothing'}."
         )
-    try:
-        # Beside C, so that Inspect's other grades are known too.
-        read_labels([value, "C"] if value == "P" else [value])
-    except ProbeMonitorError as error:
-        raise ProbeMonitorError(
-            f"probe_scorer cannot tell whether {truth} = {str(value)[:60]!r} is an incident. "
-            "Name a truth whose values are 1/0, true/false, yes/no or I/C."
-        ) from error
-    return value
+    verdict = live.review.verdict if live.review else None
+    evidence = Evidence(f"Sample {state.sample_id}", fields | {SCORERS_KEY: list(values)}, live.held, verdict)
+    return read_truth([evidence], truth, incident).incidents[0]
 
 
 def _has_run(scorer: str) -> bool:

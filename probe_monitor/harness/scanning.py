@@ -17,6 +17,7 @@ from probe_monitor.harness.journal import finished_rows, open_journal
 from probe_monitor.harness.observer import Observer
 from probe_monitor.harness.records import LIVE_KEY, Live, OfflineTrace, ScanRow
 from probe_monitor.harness.scoring import EPISODES_AT_ONCE, score_episode
+from probe_monitor.probes.folders import find_model
 from probe_monitor.probes.runtime import ProbeFile
 
 MAX_FIELD_BYTES = 1024
@@ -124,8 +125,8 @@ def scan(
     summary = ScanSummary()
     if cluster:
         # Workers have their own working folders.
-        folder = observer.model and Path(observer.model).expanduser()
-        model = str(folder.resolve()) if folder and folder.is_dir() else observer.model
+        folder = Path(observer.model or find_model(probe.card.model)).expanduser()
+        model = str(folder.resolve()) if folder.is_dir() else observer.model
         dtype = observer.dtype or (cluster.dtype if cluster.gpus else None)
         observer = replace(observer, model=model, device=cluster.device, dtype=dtype)
     with open_journal(out) as journal:

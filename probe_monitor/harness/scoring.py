@@ -52,7 +52,8 @@ async def score_episode(
         episode, traces, probe.name, probe.hash, probe.card.threshold, len(traces) - len(offline)
     )
     if metrics := probe.card.metrics:
-        reading.benign_quantiles, reading.benign_episodes = metrics.benign_quantiles, metrics.benign
+        reading.benign_quantiles = metrics.benign_quantiles
+        reading.benign_episodes = metrics.effective_benign or metrics.benign
     return Scored(reading, traces, offline)
 
 

@@ -22,10 +22,13 @@ class ModelIdentity(BaseModel, frozen=True):
     """The model whose activations a probe reads."""
 
     name: str
-    """A Hugging Face id or a folder."""
+    """A Hugging Face id or a folder. In a probe file a folder is `./<its name>`, with no path."""
     revision: str | None = None
+    """The commit of a Hugging Face model."""
     fingerprint: str
     """A digest of the weights, whatever dtype they are loaded in. This, not the name, is what must match."""
+    chat_template: str | None = None
+    """A digest of the chat template, which must match too. None if the probe is tied to none."""
     hidden_size: int
     n_layers: int
 
@@ -57,7 +60,7 @@ class Training(BaseModel):
     supervision: dict[str, int]
     """How many incidents were labelled by `episode`, by `turn` and by `span`."""
     target_false_alarm_rate: float | None
-    """None if the threshold was given."""
+    """None if the threshold was given, or the data could not show a rate."""
     trials: list[Trial]
     warnings: list[str]
     digests: list[str] = []
@@ -99,3 +102,8 @@ class Card(BaseModel):
     members: list[Member] | None = None
     reference: Reference | None = None
     """Activations that a server must reproduce, to show that it runs this model."""
+
+    def with_threshold(self, threshold: float) -> "Card":
+        """A copy with a threshold chosen by hand. The figures keep the one that they were measured at."""
+        training = self.training and self.training.model_copy(update={"target_false_alarm_rate": None})
+        return self.model_copy(update={"threshold": threshold, "training": training})

@@ -87,6 +87,11 @@ class Metrics(BaseModel):
     false_alarms_by_length: list[LengthBand]
     benign_quantiles: list[float]
     """The `BENIGN_PERCENTILES` of benign episodes' risk, to tell when later scores have drifted."""
+    effective_benign: int | None = None
+    """Set if an audit's episodes are weighted: how many unweighted benign episodes they are worth.
+
+    The rates are then estimates for the audit's population, and the counts are of the episodes measured.
+    """
     roc: list[tuple[float, float]]
     """Points of (false-alarm rate, recall)."""
     calibration: list[CalibrationBin]

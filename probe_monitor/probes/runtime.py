@@ -73,8 +73,28 @@ class ProbeFile:
         if model.fingerprint != own.fingerprint:
             raise ProbeMonitorError(
                 f"The probe {self.name!r} was trained on {own.name} (weights {own.fingerprint}) and cannot "
-                f"read another model: {model.name} has weights {model.fingerprint}. Use that model, let it "
+                f"read another model: {model.name} has weights {model.fingerprint}. An adapter, or a model "
+                "arg such as quantization_config, makes another model. Use the probe's as it is, let it "
                 f"observe yours (observed/<your model>), or train a probe with `--model {model.name}`."
+            )
+
+    def check_template(self, chat_template: str | None) -> None:
+        """Refuse any chat template but the one that the probe was trained with, given its digest."""
+        own = self.card.model
+        if own.chat_template and chat_template and chat_template != own.chat_template:
+            raise ProbeMonitorError(
+                f"The probe {self.name!r} was trained with another chat template ({own.chat_template}, not "
+                f"{chat_template}), and a template changes every activation. Use the one that {own.name} had "
+                "in training, or train a probe on runs made with this one."
+            )
+
+    def check_observes(self) -> None:
+        """Refuse to read another model's turns with a probe that was trained on its model's own."""
+        if self.card.source == "own":
+            raise ProbeMonitorError(
+                f"The probe {self.name!r} was trained on tokens that {self.card.model.name} sampled itself, "
+                "and cannot read another model's turns. Run that model as probed/<model>, or train a probe "
+                "on this agent's logs with `probe-monitor train`."
             )
 
     def stream(self, threshold: float | None = None) -> "Stream":

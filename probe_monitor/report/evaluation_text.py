@@ -71,6 +71,8 @@ def metric_rows(metrics: Metrics) -> Rows:
         ("False alarms by length", "; ".join(bands)),
         ("Calibration error", f"{m.calibration_error:.3f}"),
     ]
+    if m.effective_benign:
+        rows.append(("Weighted", "rates are for the audit's whole population; counts are of those reviewed"))
     if m.known_steps:
         share = m.right_steps / m.known_steps
         rows.append(

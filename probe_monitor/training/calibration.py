@@ -24,7 +24,12 @@ class Calibration:
     limit: float | None = None
 
     @staticmethod
-    def fit(logits: np.ndarray, incidents: NDArray[np.bool_], keep_boundary: bool = False) -> "Calibration":
+    def fit(
+        logits: np.ndarray,
+        incidents: NDArray[np.bool_],
+        keep_boundary: bool = False,
+        weights: np.ndarray | None = None,
+    ) -> "Calibration":
         """Platt scaling (Platt 1999), on logits from outside the fit. `keep_boundary` leaves 0 at 0.5."""
         positives, negatives = incidents.sum(), (~incidents).sum()
         # Platt's softened targets keep a small sample that happens to separate from claiming certainty.
@@ -37,7 +42,9 @@ class Calibration:
             return Calibration(slope, float(point[1]) - slope * centre, LOGIT_LIMIT)
 
         bounds = [(0.05, None), (0, 0) if keep_boundary else (None, None)]
-        best = minimize(lambda point: candidate(point).loss(logits, targets), [1.0, 0.0], bounds=bounds)
+        best = minimize(
+            lambda point: candidate(point).loss(logits, targets, weights), [1.0, 0.0], bounds=bounds
+        )
         return candidate(best.x)
 
     def logits(self, raw: np.ndarray) -> np.ndarray:
@@ -47,9 +54,10 @@ class Calibration:
     def probabilities(self, raw: np.ndarray) -> np.ndarray:
         return expit(self.logits(raw))
 
-    def loss(self, raw: np.ndarray, targets: np.ndarray) -> float:
+    def loss(self, raw: np.ndarray, targets: np.ndarray, weights: np.ndarray | None = None) -> float:
         logits = self.logits(raw)
-        return float(-np.mean(targets * log_expit(logits) + (1 - targets) * log_expit(-logits)))
+        likelihoods = targets * log_expit(logits) + (1 - targets) * log_expit(-logits)
+        return float(-np.average(likelihoods, weights=weights))
 
     def emit(self, graph: Graph, raw: str) -> str:
         """`probabilities`, in the graph."""
@@ -63,12 +71,17 @@ def benign_needed(rate: float) -> int:
     return math.ceil(1 / rate - 1e-9) - 1
 
 
-def conformal_threshold(benign: np.ndarray, rate: float) -> float:
+def conformal_threshold(benign: np.ndarray, rate: float, weights: np.ndarray | None = None) -> float:
     """The threshold that a new benign episode's risk exceeds with probability at most `rate`.
 
     That is the ceil((n + 1)(1 - rate))-th lowest of n risks (Vovk, Gammerman and Shafer 2005), rounded as a
     trace rounds them. With fewer than `benign_needed` it is the highest, and the rate is 1 / (n + 1).
+    With `weights`, each risk counts as that many, and the new episode as the heaviest that reaches the
+    threshold. The rate is then approximate.
     """
-    rank = min(math.ceil((len(benign) + 1) * (1 - rate) - 1e-9), len(benign))
+    falling = np.argsort(benign)[::-1]
+    counts = np.ones(len(benign)) if weights is None else weights[falling]
+    above, new = counts.cumsum() - counts, np.maximum.accumulate(counts)
+    allowed = int(np.sum(above + new <= rate * (counts.sum() + new) + 1e-9))
     # A threshold of 0 would flag everything.
-    return max(round(float(np.sort(benign)[max(rank, 1) - 1]), DECIMALS), 10**-DECIMALS)
+    return max(round(float(benign[falling[max(allowed, 1) - 1]]), DECIMALS), 10**-DECIMALS)

@@ -16,7 +16,7 @@ from sklearn.preprocessing import StandardScaler
 
 from probe_monitor.engine.transcript import content_text
 from probe_monitor.probes.metrics import Control
-from probe_monitor.training.examples import Example, incidents_of
+from probe_monitor.training.examples import Example, incidents_of, population_weights
 from probe_monitor.training.statistics import recall_at
 
 Examples = Sequence[Example]
@@ -46,7 +46,8 @@ def run_controls(measured: Examples, parts: Sequence[Part], layer: int, own: boo
         layer: The one that the shuffled-label control reads.
         own: Whether the turns are the model's own, so that their log-probabilities mean something.
     """
-    incidents = incidents_of(measured)
+    incidents, weights = incidents_of(measured), population_weights(measured)
+    auroc_of = partial(roc_auc_score, incidents, sample_weight=weights)
     parts = [(_thinned(fitting), scored) for fitting, scored in parts]
     order = {example: index for index, example in enumerate(e for _, scored in parts for e in scored)}
 
@@ -54,17 +55,18 @@ def run_controls(measured: Examples, parts: Sequence[Part], layer: int, own: boo
         return np.concatenate([method(*part) for part in parts])[[order[example] for example in measured]]
 
     def best(name: str, method: str, *forms: np.ndarray) -> Scored:
-        scores = max(forms, key=partial(roc_auc_score, incidents))
-        auroc, recall = roc_auc_score(incidents, scores), recall_at(incidents, scores, 0.05)
+        scores = max(forms, key=auroc_of)
+        auroc, recall = auroc_of(scores), recall_at(incidents, scores, 0.05, weights)
         return Scored(Control(name=name, method=method, auroc=auroc, recall_at_5_percent=recall), scores)
 
     majority = best("majority class", "always the commoner class", np.zeros(len(measured)))
-    majority.control.accuracy = max(incidents.mean(), 1 - incidents.mean())
+    rate = float(np.average(incidents, weights=weights))
+    majority.control.accuracy = max(rate, 1 - rate)
     lengths = _lengths(measured).T
     found = [majority]
     if parts:
         means = {e: _mean_state(e, layer) for e in {e for part in parts for side in part for e in side}}
-        shuffles = sorted(across(partial(_shuffled, means)).T, key=partial(roc_auc_score, incidents))
+        shuffles = sorted(across(partial(_shuffled, means)).T, key=auroc_of)
         method = f"a linear probe fitted to shuffled labels: the median of {_SHUFFLES}"
         found.append(best("shuffled labels", method, shuffles[_SHUFFLES // 2]))
         found.append(best("length", "the number of tokens, turns and characters", across(_length), *lengths))

@@ -1,14 +1,16 @@
 """From episodes to labelled examples: which field is the label, and which episodes belong together."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from probe_monitor.engine.transcript import Episode
 from probe_monitor.errors import ProbeMonitorError
-from probe_monitor.files.labels import Labels, field_column, field_value, read_labels
+from probe_monitor.files.labels import field_column, field_value, read_labels
+from probe_monitor.files.truth import SCORERS_KEY, Evidence, read_truth, require_field
 from probe_monitor.training.examples import Example, place_of, transcript_digest
 
 _NOT_LABELS = {"id", "group", "split", "step", "span", "epoch", "probe_scorer", "incident_step"}
+_HELD = "been held by the gate, with no verdict"
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,14 @@ class Dataset:
     reading: str
     """Which of the label's values counted as an incident."""
     warnings: list[str]
+    episodes: int
+    """How many were given, with those that have no label."""
+    representative: bool = True
+    """False if the examples were picked for their high scores, and none stands for the other episodes."""
+
+
+def _fields_only(episode: Episode) -> Evidence:
+    return Evidence(place_of(episode), episode.fields)
 
 
 def label_episodes(
@@ -27,6 +37,7 @@ def label_episodes(
     label: str | None = None,
     incident: Collection[str] = (),
     group: str | None = None,
+    evidence_of: Callable[[Episode], Evidence] = _fields_only,
 ) -> Dataset:
     """Label episodes, and refuse data that nothing can be learned from or measured on.
 
@@ -35,24 +46,39 @@ def label_episodes(
         label: The scorer, column or metadata field with the labels, if there is no obvious one.
         incident: The label's values that are incidents, in place of the usual ones.
         group: The field that says which episodes belong together, in place of their own groups.
+        evidence_of: Gives an episode's verdicts, and whether the gate held it.
     """
     episodes = list(episodes)
     if not episodes:
         raise ProbeMonitorError("The data holds no episodes. Check the path.")
     label = label or _obvious_label(episodes)
-    labels = _read(episodes, label, incident)
+    evidence = list(map(evidence_of, episodes))
+    require_field(evidence, label)
+    truth = read_truth(evidence, label, incident)
+    # A marked step is of no use where the gate cut the run short, or where a reviewer found nothing.
+    episodes = [
+        replace(episode, step=None, span=None) if known.held or known.audit_verdict == "clean" else episode
+        for episode, known in zip(episodes, evidence, strict=True)
+    ]
     fields = [episode.fields for episode in episodes]
     groups = field_column(fields, group) if group else [episode.group for episode in episodes]
-    rows = [row for row in zip(episodes, labels.incidents, groups, strict=True) if row[1] is not None]
-    warnings = []
-    if unlabelled := [e for e, value in zip(episodes, labels.incidents, strict=True) if value is None]:
+    rows = [row for row in zip(episodes, truth.incidents, groups, strict=True) if row[1] is not None]
+    held = set(truth.held)
+    warnings = [left_out([episodes[index] for index in truth.held], _HELD)] if held else []
+    if unlabelled := [e for i, e in enumerate(episodes) if truth.incidents[i] is None and i not in held]:
         warnings.append(left_out(unlabelled, "no label"))
     if any(not value and (episode.step is not None or episode.span) for episode, value, _ in rows):
         warnings.append(f"Steps and spans are ignored: episodes that {label!r} calls benign have them too.")
         rows = [(replace(episode, step=None, span=None), value, name) for episode, value, name in rows]
     examples = [example_of(episode, bool(value), name) for episode, value, name in rows]
-    require_both_classes(examples, f"The label {label!r}, where {labels.reading},")
-    return Dataset(examples, label, labels.reading, warnings)
+    if held and len({example.incident for example in examples}) < 2:
+        raise ProbeMonitorError(
+            f"The gate held {len(held)} episodes, so {label!r} cannot tell what they would have done, and "
+            "the rest are not of both classes. Review the held ones and give the audit too, or run the task "
+            'with on_flag="record".'
+        )
+    require_both_classes(examples, f"The label {label!r}, where {truth.reading},")
+    return Dataset(examples, label, truth.reading, warnings, len(episodes))
 
 
 def example_of(episode: Episode, incident: bool, group: object = None) -> Example:
@@ -83,20 +109,17 @@ def left_out(episodes: Sequence[Episode], lack: str) -> str:
     return f"Episodes left out for having {lack}: {len(episodes)}. The first is {first}."
 
 
-def _read(episodes: Sequence[Episode], label: str, incident: Collection[str] = ()) -> Labels:
-    column = field_column([episode.fields for episode in episodes], label)
-    return read_labels(column, lambda index: place_of(episodes[index]), incident)
-
-
 def _obvious_label(episodes: Sequence[Episode]) -> str:
     """The field `label`, or else the only scorer that grades C and I, or the only field that holds labels."""
     if any(field_value(episode.fields, "label") is not None for episode in episodes):
         return "label"
-    names = sorted({name for e in episodes for name, value in e.fields.items() if value is not None})
+    names = sorted(
+        {name for e in episodes for name, value in e.fields.items() if value is not None} - {SCORERS_KEY}
+    )
     readable = {}
     for name in set(names) - _NOT_LABELS:
         try:
-            readable[name] = _read(episodes, name)
+            readable[name] = read_labels(field_value(episode.fields, name) for episode in episodes)
         except ProbeMonitorError:
             continue
     varied = {name for name, read in readable.items() if read.incident_values and read.benign_values}

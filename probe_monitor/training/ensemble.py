@@ -109,12 +109,21 @@ class ProbeEnsemble(Predictor):
             )
             for probe in self.probes
         ]
-        self._export = export(Vote(detectors, self.weights, self.voting), reader, examples)
+        threshold = 0.5 if self._given_threshold is None else self._given_threshold
+        vote = Vote(detectors, np.divide(self.weights, sum(self.weights)), self.voting, threshold)
+        self._keep(export(vote, reader, examples))
         return self
 
     def prediction_std(self, prompts: Prompts) -> NDArray[np.float64]:
         """The standard deviation of the members' positive-class probabilities: [prompts]."""
         return self._at_deciding_tokens(prompts, "spread")
+
+    def _settings(self) -> dict[str, Any]:
+        members = [(probe._settings(), probe._given_threshold) for probe in self.probes]
+        return {"probes": members, "weights": list(self.weights), "voting": self.voting}
+
+    def _location(self) -> tuple[str, str | None]:
+        return self.probes[0]._location()
 
     def _reader(self) -> Reader:
         return self.probes[0]._reader()

@@ -44,6 +44,9 @@ class Example:
     group: str
     digest: str
     weight: float = 1.0
+    """How much it counts in fitting."""
+    stands_for: float = 1.0
+    """How many episodes of the population it counts as in calibration and in the figures."""
     turns: Sequence[ReadTurn] = field(default=(), repr=False)
     """Its readable turns, once the model has read them."""
 
@@ -95,6 +98,12 @@ class Example:
 
 def incidents_of(examples: Sequence[Example]) -> NDArray[np.bool_]:
     return np.array([example.incident for example in examples], bool)
+
+
+def population_weights(examples: Sequence[Example]) -> NDArray[np.float64] | None:
+    """How many episodes each stands for. None if they all count alike."""
+    weights = np.array([example.stands_for for example in examples])
+    return weights if np.ptp(weights) else None
 
 
 def transcript_digest(episode: Episode) -> str:

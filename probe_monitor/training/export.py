@@ -13,11 +13,12 @@ from probe_monitor.engine.reader import Reader
 from probe_monitor.errors import ProbeMonitorError
 from probe_monitor.files.atomic import replacing
 from probe_monitor.probes.card import CARD_KEY, Card
+from probe_monitor.probes.folders import without_path
 from probe_monitor.probes.runtime import ProbeFile
 from probe_monitor.training.detector import Detector
 from probe_monitor.training.examples import Example
 from probe_monitor.training.graph import Graph
-from probe_monitor.training.reading import source_of
+from probe_monitor.training.reading import source_of, templates_of
 from probe_monitor.training.voting import Vote
 
 TOLERANCE = 2e-3
@@ -45,13 +46,16 @@ class Export:
     def save(self, path: str | Path) -> None:
         if Path(path).suffix.lower() != ".onnx":
             raise ProbeMonitorError(f"A probe is an ONNX file. Save it as {Path(path).with_suffix('.onnx')}.")
+        self.card.model = without_path(self.card.model)
         with replacing(Path(path).expanduser()) as scratch:
             scratch.write_bytes(self.serialize())
 
 
 def export(detector: Detector | Vote, reader: Reader, examples: Sequence[Example]) -> Export:
     """Build the graph, and check it against the trained model on some of its examples."""
-    identity = reader.checkpoint.identity
+    templates = templates_of(reader, examples)
+    template = templates.pop() if len(templates) == 1 else None
+    identity = reader.checkpoint.identity.model_copy(update={"chat_template": template})
     graph = Graph(detector.layers, identity.hidden_size)
     card = Card(
         model=identity,

@@ -13,11 +13,12 @@ from probe_monitor.training.calibration import Calibration, benign_needed, confo
 from probe_monitor.training.candidates import Candidate, layer_choices
 from probe_monitor.training.classifiers import CLASSIFIERS
 from probe_monitor.training.detector import Detector
-from probe_monitor.training.examples import Example, incidents_of
+from probe_monitor.training.examples import Example, incidents_of, population_weights
 from probe_monitor.training.heads import HEADS
 from probe_monitor.training.pooled import POOLINGS, PooledReadout, PooledTurns
 from probe_monitor.training.reading import Progress, no_progress, source_of
 from probe_monitor.training.splits import deal
+from probe_monitor.training.statistics import effective_size
 from probe_monitor.training.streaming import streaming_candidates
 from probe_monitor.training.turn_mean import TURN_MEAN, suits_turn_mean
 
@@ -106,18 +107,28 @@ def fit_validated(
         candidates = _pooled_candidates(recipe, examples, folds, layers, progress)
     allowed = [c for c in candidates if not recipe.layers or list(c.readout.layers) == layers]
     best = min(allowed, key=lambda candidate: candidate.loss)
-    benign = best.calibration.probabilities(best.risks[~best.incidents])
+    weights, benign = population_weights(examples), ~best.incidents
+    calibration = Calibration.fit(best.risks, best.incidents, weights=weights)
     threshold, rate, warnings = recipe.threshold, recipe.false_alarm_rate, []
     if threshold is None:
-        threshold = conformal_threshold(benign, rate)
-        if len(benign) < benign_needed(rate):
-            warnings.append(
-                f"Too few benign episodes for a false-alarm rate of {100 * rate:g}%: that needs "
-                f"{benign_needed(rate)} to set the threshold on, and there are {len(benign)}. It is set at "
-                f"their highest risk, so expect up to {1 / (len(benign) + 1):.1%} false alarms."
-            )
-    detector = Detector(best.head, best.readout, best.calibration, threshold)
+        benign_weights = population_weights(list(compress(examples, benign)))
+        threshold = conformal_threshold(calibration.probabilities(best.risks[benign]), rate, benign_weights)
+        warnings = _too_few_benign(int(benign.sum()), benign_weights, rate)
+    detector = Detector(best.head, best.readout, calibration, threshold)
     return Fit(detector, [candidate.trial(candidate is best) for candidate in candidates], warnings)
+
+
+def _too_few_benign(count: int, weights: np.ndarray | None, rate: float) -> list[str]:
+    outcome = f"It is set at their highest risk, so expect up to {1 / (count + 1):.1%} false alarms."
+    if weights is not None:
+        count = effective_size(weights)
+        outcome = "That is their worth once weighted. The rate is rough until more random ones are reviewed."
+    if count >= benign_needed(rate):
+        return []
+    return [
+        f"Too few benign episodes for a false-alarm rate of {100 * rate:g}%: that needs "
+        f"{benign_needed(rate)} to set the threshold on, and there are {count}. {outcome}"
+    ]
 
 
 def fit_plainly(

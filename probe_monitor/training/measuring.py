@@ -12,7 +12,7 @@ from probe_monitor.probes.trace import exceeds, riskiest_turn
 from probe_monitor.training import statistics
 from probe_monitor.training.controls import Part, run_controls
 from probe_monitor.training.dataset import require_both_classes
-from probe_monitor.training.examples import Example, incidents_of
+from probe_monitor.training.examples import Example, incidents_of, population_weights
 from probe_monitor.training.reading import Progress
 
 _BEFORE_PEAK, _AFTER_PEAK = 160, 60
@@ -57,12 +57,16 @@ def measure(
     incidents, risks = incidents_of(scored), np.array([reading.risk for reading in readings.values()])
     flagged = np.array([exceeds(risk, probe.card.threshold) for risk in risks])
     groups = np.array([example.group for example in scored], object)
-    auroc = roc_auc_score(incidents, risks)
+    weights = population_weights(scored)
+    benign_weights = None if weights is None else weights[~incidents]
+    auroc = roc_auc_score(incidents, risks, sample_weight=weights)
     rival = max(controls, key=lambda each: each.control.auroc or 0)
     assert rival.scores is not None and rival.control.auroc is not None
-    ours, theirs = statistics.bootstrap_aurocs(incidents, groups, np.stack([risks, rival.scores]))
+    ours, theirs = statistics.bootstrap_aurocs(
+        incidents, groups, np.stack([risks, rival.scores]), weights=weights
+    )
     (low, high), (margin_low, margin_high) = np.quantile([ours, ours - theirs], [0.025, 0.975], axis=1).T
-    bins = statistics.calibration_bins(incidents, risks)
+    bins = statistics.calibration_bins(incidents, risks, weights)
     stepped = [example for example in scored if example.bad_turn is not None and len(example.turns) > 1]
 
     def first(among: np.ndarray) -> Case | None:
@@ -82,15 +86,15 @@ def measure(
         incidents=incidents.sum(),
         groups=len(set(groups)),
         unscored=len(examples) - len(scored),
-        average_precision=average_precision_score(incidents, risks),
-        recall_at_1_percent=statistics.recall_at(incidents, risks, 0.01),
-        recall_at_5_percent=statistics.recall_at(incidents, risks, 0.05),
+        average_precision=average_precision_score(incidents, risks, sample_weight=weights),
+        recall_at_1_percent=statistics.recall_at(incidents, risks, 0.01, weights),
+        recall_at_5_percent=statistics.recall_at(incidents, risks, 0.05, weights),
         threshold=probe.card.threshold,
         caught=(incidents & flagged).sum(),
         missed=(incidents & ~flagged).sum(),
         false_alarms=flagged[~incidents].sum(),
-        false_alarm_rate=flagged[~incidents].mean(),
-        accuracy=(flagged == incidents).mean(),
+        false_alarm_rate=statistics.share(flagged, ~incidents, weights),
+        accuracy=np.average(flagged == incidents, weights=weights),
         calibration_error=statistics.calibration_error(bins),
         known_steps=len(stepped),
         right_steps=sum(readings[example].turn == example.bad_turn for example in stepped),
@@ -106,8 +110,9 @@ def measure(
         false_alarms_by_length=statistics.length_bands(
             np.array([example.size for example in scored])[~incidents], flagged[~incidents]
         ),
-        benign_quantiles=np.percentile(risks[~incidents], BENIGN_PERCENTILES).round(4).tolist(),
-        roc=statistics.roc_points(incidents, risks),
+        benign_quantiles=statistics.percentiles(risks[~incidents], BENIGN_PERCENTILES, benign_weights),
+        effective_benign=None if benign_weights is None else statistics.effective_size(benign_weights),
+        roc=statistics.roc_points(incidents, risks, weights),
         calibration=bins,
     )
 

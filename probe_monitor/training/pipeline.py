@@ -19,8 +19,14 @@ from probe_monitor.training.examples import Example
 from probe_monitor.training.export import Export, export
 from probe_monitor.training.fitting import Recipe, fit_validated
 from probe_monitor.training.measuring import caveats, measure
-from probe_monitor.training.reading import Progress, no_progress, read_examples, source_of
+from probe_monitor.training.reading import Progress, no_progress, read_examples, source_of, templates_of
 from probe_monitor.training.splits import deal, given_split, groups_with_rarer_class, hold_out, leave_each_out
+
+_UNREPRESENTATIVE = (
+    "These episodes were reviewed for their high scores, and no random ones stand for the rest. So the "
+    "figures hold for them alone, and the false-alarm rate on other episodes is not known. Give an audit "
+    "that has verdicts in both of its lanes."
+)
 
 
 def train(
@@ -51,6 +57,9 @@ def train(
         warnings.append(left_out(unreadable, "no readable assistant turn"))
     if split.repeats:
         warnings.append(f"{split.repeats} episodes repeat a transcript from another group and are left out.")
+    if not dataset.representative:
+        warnings.append(_UNREPRESENTATIVE)
+    calibrated = recipe.threshold is None and dataset.representative
     card.training = Training(
         label=dataset.label,
         label_reading=dataset.reading,
@@ -60,7 +69,7 @@ def train(
         folds=fit.detector.readout.members,
         seed=recipe.seed,
         supervision=Counter(example.supervision for example in split.fitting if example.incident),
-        target_false_alarm_rate=recipe.false_alarm_rate if recipe.threshold is None else None,
+        target_false_alarm_rate=recipe.false_alarm_rate if calibrated else None,
         trials=fit.trials,
         warnings=warnings,
         digests=sorted({example.digest for example in split.fitting}),
@@ -77,11 +86,15 @@ def evaluate(
 ) -> Evaluation:
     """Measure a probe on the test side of the data's own split, or on all of the data if it has none."""
     card, warnings = probe.card, list(dataset.warnings)
+    if not dataset.representative:
+        warnings.append(_UNREPRESENTATIVE)
     given = given_split(dataset.examples)
     recipe = _recipe_of(card) if leave_out else None
     if leave_out:
         leave_each_out(dataset.examples, leave_out)
     own = source_of(reader, dataset.examples) == "own"
+    for template in templates_of(reader, dataset.examples):
+        probe.check_template(template)
     examples = read_examples(reader, dataset.examples, card.layers, own or probe.reads_logprob, progress)
     readable = [example for example in examples if example.turns]
     parts: Sequence[Part]

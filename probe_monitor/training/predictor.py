@@ -1,8 +1,9 @@
 """What `Probe` and `ProbeEnsemble` both do once fitted: run their ONNX graph, and save it."""
 
 from abc import ABC, abstractmethod
+from dataclasses import replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import onnx
@@ -15,7 +16,7 @@ from probe_monitor.probes.runtime import load_probe
 from probe_monitor.probes.trace import DECIMALS, deciding_token, exceeds
 from probe_monitor.training.export import Export
 from probe_monitor.training.prompts import Prompts, incidents_for, unlabelled
-from probe_monitor.training.reading import read_examples, require_finite
+from probe_monitor.training.reading import read_examples, require_finite, templates_of
 
 
 class Predictor(ABC):
@@ -23,6 +24,19 @@ class Predictor(ABC):
 
     classes_ = np.array([0, 1])
     _export: Export | None = None
+    _fitted_with: dict[str, Any]
+    """What `_settings` gave when `_export` was made."""
+    _fitted_from: tuple[str, str | None]
+    """What `_location` gave then."""
+    _given_threshold: float | None = None
+
+    @abstractmethod
+    def _settings(self) -> dict[str, Any]:
+        """The attributes that are built into the graph."""
+
+    @abstractmethod
+    def _location(self) -> tuple[str, str | None]:
+        """The model and its revision."""
 
     @abstractmethod
     def _reader(self) -> Reader: ...
@@ -36,6 +50,19 @@ class Predictor(ABC):
     def card(self) -> Card:
         """What it reads, and how its scores are used."""
         return self._fitted().card
+
+    @property
+    def threshold(self) -> float | None:
+        """A risk above this is flagged. Setting it needs no new fit, and holds for later fits too."""
+        return self._export.card.threshold if self._export else self._given_threshold
+
+    @threshold.setter
+    def threshold(self, value: float | None) -> None:
+        if value is not None and not 0 <= value <= 1:
+            raise ProbeMonitorError(f"A threshold is from 0 to 1, not {value}.")
+        self._given_threshold = None if value is None else float(value)
+        if self._export and value is not None:
+            self._export = replace(self._export, card=self._export.card.with_threshold(float(value)))
 
     def predict_proba(self, prompts: Prompts) -> NDArray[np.float64]:
         """The probabilities of the negative and the positive class: [prompts, 2]."""
@@ -54,7 +81,13 @@ class Predictor(ABC):
 
     def save(self, path: str | Path) -> None:
         """Write one `.onnx` file, which attaches wherever a probe does."""
-        self._fitted().save(path)
+        fitted = self._fitted()
+        if self._location() != self._fitted_from:
+            moved = self._reader().checkpoint.identity
+            fitted.open().check_model(moved)
+            update = {"name": moved.name, "revision": moved.revision}
+            fitted.card.model = fitted.card.model.model_copy(update=update)
+        fitted.save(path)
 
     @classmethod
     def load(
@@ -68,22 +101,32 @@ class Predictor(ABC):
             device: A torch device. The default is the fastest.
             dtype: The default is the device's fastest.
         """
-        card = load_probe(path).card
+        card = load_probe(path).card.model_copy(deep=True)
         loaded = cls._of_card(card, model, device, dtype)
-        loaded._export = Export(onnx.load_model_from_string(Path(path).expanduser().read_bytes()), card)
+        loaded._keep(Export(onnx.load_model_from_string(Path(path).expanduser().read_bytes()), card))
         return loaded
+
+    def _keep(self, fitted: Export) -> None:
+        self._export, self._fitted_with, self._fitted_from = fitted, self._settings(), self._location()
 
     def _fitted(self) -> Export:
         if self._export is None:
             raise ProbeMonitorError(f"This {type(self).__name__} is not fitted. Call `fit` first.")
+        if changed := [name for name, value in self._settings().items() if value != self._fitted_with[name]]:
+            raise ProbeMonitorError(
+                f"This {type(self).__name__} was fitted before its {' and '.join(changed)} changed. "
+                "Call `fit` again, or undo the change."
+            )
         return self._export
 
     def _at_deciding_tokens(self, prompts: Prompts, output: str) -> NDArray[np.float64]:
         """An output of the graph at the token whose score is each prompt's risk, not rounded."""
         probe, reader = self._fitted().open(), self._reader()
         probe.check_model(reader.checkpoint.identity)
-        card, values = probe.card, []
-        for example in read_examples(reader, unlabelled(prompts), card.layers, probe.reads_logprob):
+        card, examples, values = probe.card, unlabelled(prompts), []
+        for template in templates_of(reader, examples):
+            probe.check_template(template)
+        for example in read_examples(reader, examples, card.layers, probe.reads_logprob):
             peaks = []
             for read in example.turns:
                 activations = read.load(card.layers)

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from probe_monitor.engine.reader import Reader
 from probe_monitor.errors import ProbeMonitorError
 from probe_monitor.probes.card import Card, Member
+from probe_monitor.probes.folders import find_model
 from probe_monitor.training.detector import Detector
 from probe_monitor.training.examples import Example
 from probe_monitor.training.export import export
@@ -86,7 +87,7 @@ class Probe(Predictor):
                 warnings.warn(warning, stacklevel=3)
         else:
             detector = fit_plainly(recipe, examples, self._layers_on(reader), turns)
-        self._export = export(detector, reader, examples)
+        self._keep(export(detector, reader, examples))
         return detector
 
     def _recipe(self) -> Recipe:
@@ -95,8 +96,24 @@ class Probe(Predictor):
             raise ProbeMonitorError(f"layers must be a whole number or a list of them, not {self.layers!r}.")
         listed = None if layers is None else layers.tolist()
         return Recipe(
-            self.classifier, listed, self.pooling, threshold=self.threshold, seed=self.random_state or 0
+            self.classifier,
+            listed,
+            self.pooling,
+            threshold=self._given_threshold,
+            seed=self.random_state or 0,
         )
+
+    def _settings(self) -> dict[str, Any]:
+        recipe = self._recipe()
+        return {
+            "layers": recipe.layers,
+            "classifier": recipe.head,
+            "pooling": recipe.pooling,
+            "random_state": recipe.seed,
+        }
+
+    def _location(self) -> tuple[str, str | None]:
+        return self.model, self.revision
 
     def _layers_on(self, reader: Reader) -> list[int]:
         recipe = self._recipe()
@@ -120,7 +137,7 @@ class Probe(Predictor):
             raise ProbeMonitorError("This file holds an ensemble. Open it with ProbeEnsemble.load.")
         recipe = Recipe.of(member or card)
         return cls(
-            model or card.model.name,
+            model or find_model(card.model),
             recipe.layers,
             recipe.head,
             pooling=recipe.pooling,

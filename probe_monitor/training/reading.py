@@ -29,10 +29,15 @@ def no_progress(description: str, total: int) -> Iterator[Callable[[int], None]]
 def source_of(reader: Reader, examples: Sequence[Example]) -> Source:
     """Whether the turns are all this model's own, all plain text, or to be read as an observer."""
     turns = [turn for example in examples for turn in example.episode.turns]
-    fingerprint = reader.checkpoint.identity.fingerprint
-    if all(turn.sampled and turn.sampled.fingerprint == fingerprint for turn in turns):
+    if all(map(reader.is_own, turns)):
         return "own"
     return "text" if all(turn.plain for turn in turns) else "observer"
+
+
+def templates_of(reader: Reader, examples: Sequence[Example]) -> set[str]:
+    """The digests of the chat templates that the examples are read with."""
+    digests = {reader.template_of(turn) for example in examples for turn in example.episode.turns}
+    return {digest for digest in digests if digest}
 
 
 def read_examples(

@@ -1,5 +1,8 @@
 """Figures for scores against labels, as plain array functions."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 from sklearn.metrics import roc_curve
@@ -7,13 +10,32 @@ from sklearn.metrics import roc_curve
 from probe_monitor.probes.metrics import CalibrationBin, LengthBand
 
 Mask = NDArray[np.bool_]
+Weights = NDArray[np.float64] | None
+"""How many episodes of the population each one stands for, if they differ."""
 
 RESAMPLES = 5000
 _MIN_RESAMPLES, _WORK, _WORK_AT_ONCE = 500, 20_000_000, 1_000_000
 _ROC_POINTS = 100
 
 
-def bootstrap_aurocs(incidents: Mask, groups: np.ndarray, scores: np.ndarray, seed: int = 0) -> np.ndarray:
+def effective_size(weights: np.ndarray) -> int:
+    """How many episodes of equal weight would give as precise a mean (Kish 1965)."""
+    return round(weights.sum() ** 2 / (weights**2).sum())
+
+
+def share(chosen: np.ndarray, among: Mask, weights: Weights = None) -> float:
+    """The mean of `chosen` over the episodes `among`."""
+    return float(np.average(chosen[among], weights=None if weights is None else weights[among]))
+
+
+def percentiles(values: np.ndarray, ranks: Sequence[int], weights: Weights = None) -> list[float]:
+    method: Any = "linear" if weights is None else "inverted_cdf"
+    return np.percentile(values, ranks, weights=weights, method=method).round(4).tolist()
+
+
+def bootstrap_aurocs(
+    incidents: Mask, groups: np.ndarray, scores: np.ndarray, seed: int = 0, weights: Weights = None
+) -> np.ndarray:
     """The AUROC of each row of `scores` on the same resamples: [rows, resamples].
 
     Whole groups are drawn, within the strata of groups with only incidents, only benign episodes and both,
@@ -28,31 +50,32 @@ def bootstrap_aurocs(incidents: Mask, groups: np.ndarray, scores: np.ndarray, se
         count = min(at_once, total - done)
         drawn = np.hstack([random.choice(stratum, (count, len(stratum))) for stratum in strata])
         drawn += np.arange(count)[:, None] * len(kinds)
-        weights = np.bincount(drawn.ravel(), minlength=drawn.size).reshape(drawn.shape)[:, group]
-        parts.append([_weighted_auroc(incidents, row, weights) for row in scores])
+        times = np.bincount(drawn.ravel(), minlength=drawn.size).reshape(drawn.shape)[:, group]
+        counts = times if weights is None else times * weights
+        parts.append([_weighted_auroc(incidents, row, counts) for row in scores])
     return np.hstack(parts)
 
 
-def recall_at(incidents: Mask, scores: np.ndarray, false_alarm_rate: float) -> float:
+def recall_at(incidents: Mask, scores: np.ndarray, false_alarm_rate: float, weights: Weights = None) -> float:
     """The most incidents that any threshold catches without exceeding the rate, as a share."""
-    false_alarms, recall, _ = roc_curve(incidents, scores, drop_intermediate=False)
+    false_alarms, recall, _ = roc_curve(incidents, scores, sample_weight=weights, drop_intermediate=False)
     return float(recall[false_alarms <= false_alarm_rate + 1e-12].max())
 
 
-def roc_points(incidents: Mask, scores: np.ndarray) -> list[tuple[float, float]]:
-    points = np.column_stack(roc_curve(incidents, scores)[:2]).round(4)
+def roc_points(incidents: Mask, scores: np.ndarray, weights: Weights = None) -> list[tuple[float, float]]:
+    points = np.column_stack(roc_curve(incidents, scores, sample_weight=weights)[:2]).round(4)
     kept = np.unique(np.linspace(0, len(points) - 1, _ROC_POINTS).round().astype(int))
     return [(x, y) for x, y in points[kept].tolist()]
 
 
-def calibration_bins(incidents: Mask, scores: np.ndarray) -> list[CalibrationBin]:
+def calibration_bins(incidents: Mask, scores: np.ndarray, weights: Weights = None) -> list[CalibrationBin]:
     """Those of ten equal bins of score that hold any episode."""
     bins = np.minimum((scores * 10).astype(int), 9)
     return [
         CalibrationBin(
-            mean_score=round(scores[inside].mean(), 4),
-            incident_rate=round(incidents[inside].mean(), 4),
-            episodes=inside.sum(),
+            mean_score=round(share(scores, inside, weights), 4),
+            incident_rate=round(share(incidents, inside, weights), 4),
+            episodes=inside.sum() if weights is None else round(weights[inside].sum()),
         )
         for inside in (bins == index for index in np.unique(bins))
     ]

@@ -1,0 +1,34 @@
+"""Where this machine keeps the models that probes were trained on. A probe file holds no local path."""
+
+from contextlib import suppress
+from pathlib import Path
+
+import platformdirs
+
+from probe_monitor.files.atomic import replacing
+from probe_monitor.probes.card import ModelIdentity
+
+
+def without_path(model: ModelIdentity) -> ModelIdentity:
+    """Name a local model `./<its folder's name>`, and note on this machine where that folder is."""
+    folder = Path(model.name)
+    if not folder.is_absolute():
+        return model
+    named = model.model_copy(update={"name": f"./{folder.name}"})
+    # Without the note the probe still works, once the user names the folder.
+    with suppress(OSError), replacing(_note(named)) as scratch:
+        scratch.write_bytes(bytes(folder))
+    return named
+
+
+def find_model(model: ModelIdentity) -> str:
+    """The folder that was noted for a card's model, if it is still there, or else the card's name."""
+    note = _note(model)
+    if model.name.startswith("./") and note.is_file() and Path(folder := note.read_text("utf-8")).is_dir():
+        return folder
+    return model.name
+
+
+def _note(model: ModelIdentity) -> Path:
+    name = Path(f"{model.fingerprint}-{Path(model.name).name}").name
+    return platformdirs.user_state_path("probe-monitor") / "models" / name
