@@ -43,9 +43,10 @@ def main() -> None:
     parser.add_argument("--budget", type=int, choices=range(1, 21), default=5, metavar="PERCENT")
     parser.add_argument("--trials", type=int, default=200)
     parser.add_argument("--image", type=Path, help="where to draw the curves, as .png or .svg")
+    parser.add_argument("--incident", action="append", default=[], help="a label's value that is an incident")
     arguments = parser.parse_args()
 
-    population, incidents = labelled(read_scored(arguments.scored), arguments.label)
+    population, incidents = labelled(read_scored(arguments.scored), arguments.label, arguments.incident, {})
     scores, spread, lengths = map(population.column, ("score", "spread", "tokens"))
     trials: list[Backtest] = []
     for seed in range(arguments.trials):

@@ -62,7 +62,8 @@ def labelled(
     known = {index: value for index, value in enumerate(truth.incidents) if value is not None}
     notes = [*population.notes, f"In {label!r}, {truth.reading}."]
     if truth.held:
-        held = f"Left out, as held by the gate with no verdict: {len(truth.held):,} of the episodes."
+        why = "flagged in a failed attempt or held by the gate, with no verdict"
+        held = f"Left out, as {why}: {len(truth.held):,} of the episodes."
         if not any(known.values()):
             raise ProbeMonitorError(
                 f"{held} None of the rest is an incident. Review the held ones and give the audit too, "

@@ -1,7 +1,10 @@
 """Paths and URLs."""
 
+import os
 import re
 from pathlib import Path
+
+import platformdirs
 
 from probe_monitor.errors import ProbeMonitorError
 
@@ -21,3 +24,8 @@ def is_missing(location: str | Path) -> bool:
 def check_exists(location: str | Path) -> None:
     if is_missing(location):
         raise ProbeMonitorError(f"There is no file or folder at {location}. Check the path.")
+
+
+def state_folder() -> Path:
+    """For what this machine must remember. Unlike the cache, it is not safe to delete."""
+    return Path(os.environ.get("PROBE_MONITOR_STATE") or platformdirs.user_state_dir("probe-monitor"))

@@ -1,146 +1,198 @@
-"""The points in Inspect's model call where monitors act. They are registered once `monitored` is first used.
+"""Where probe-monitor enters Inspect's order of calls. All that relies on that order is in this file.
 
-The usage hooks run when a call's event is complete, traces and all, and before its caller has the output.
-Holding a turn there loses nothing from the log, and needs no approval policy, which would replace the user's.
+Importing it wraps `Model.generate` and registers a hook. It is imported by the first `monitored`, `probed/`
+or `observed/`, so other evals are untouched.
+
+The gate is a wrapper because no hook can serve as one. Inspect promises only to log a hook's errors. It
+skips the usage hook for a turn that trips a limit. And it runs that hook while the call holds a connection,
+so a few waiting reviews would stall every sample. An approval policy would replace the user's own.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import nullcontext, suppress
 from contextvars import ContextVar
+from functools import wraps
+from typing import Any
 
-from inspect_ai.event import Event, ModelEvent
+from inspect_ai.event import ErrorEvent, ModelEvent
 from inspect_ai.hooks import (
     BeforeModelGenerate,
     Hooks,
-    ModelCacheUsageData,
     ModelUsageData,
+    SampleAttemptEnd,
     SampleAttemptStart,
+    SampleScoring,
     TaskEnd,
     TaskStart,
     hooks,
 )
-from inspect_ai.log import EvalSpec, transcript
-from inspect_ai.model import model_roles
-from inspect_ai.util import LimitExceededError
+from inspect_ai.log import transcript
+from inspect_ai.model import ChatMessage, ChatMessageUser, Model, ModelOutput, model_origin
+from inspect_ai.util import LimitExceededError, suspend_working_limit
 
 from probe_monitor.errors import ProbeMonitorError
+from probe_monitor.harness.calls import WatchedCall, current_call
 from probe_monitor.harness.monitor import Monitor
-from probe_monitor.harness.scope import active_monitors, add_salt
-from probe_monitor.harness.turns import JUDGE_ROLES, event_turn, is_agent_call
+from probe_monitor.harness.retries import end_attempt, recall_attempts
+from probe_monitor.harness.scope import (
+    Attempt,
+    RunningTask,
+    current_attempt,
+    current_monitors,
+    episode_key,
+    refuse_unclaimed_call,
+    under,
+)
+from probe_monitor.harness.turns import is_gated_call
+from probe_monitor.harness.watching import BYPASSED, WatchedAPI
 
-_WRAPPED = ("probed/", "observed/")
-
-_task: ContextVar[EvalSpec | None] = ContextVar("probe_monitor_task", default=None)
-_call: ContextVar[BeforeModelGenerate] = ContextVar("probe_monitor_call")
-
-
-def running_task() -> EvalSpec:
-    """The task of the current sample. That it is known also shows that the hooks run."""
-    task = _task.get()
-    if task is None:
-        raise ProbeMonitorError(
-            "`monitored` was first called after the eval began, or runs outside one, so it cannot watch. "
-            "Call it where the Task is made."
-        )
-    return task
+_inspect_generate = Model.generate
+_is_wrapped = ContextVar("probe_monitor_wrapped", default=False)
 
 
-@hooks(name="monitor", description="Holds a monitored agent's flagged turns before their tools run.")
+@wraps(_inspect_generate)
+async def _generate(model: Model, input: str | list[ChatMessage], *args: Any, **kwargs: Any) -> ModelOutput:
+    refuse_unclaimed_call()
+    around = current_monitors.get()
+    monitors = [monitor for monitor in around if model.role not in monitor.policy.exempt_roles]
+    for monitor in around:
+        await monitor.catch_up()
+
+    # The origin goes into the log, so that an exempt call is not taken for the agent's afterwards either.
+    origin = model_origin("helper") if around and not monitors else nullcontext()
+    call = WatchedCall(model.api, monitors) if isinstance(model.api, WatchedAPI) else None
+    tokens = current_call.set(call), _is_wrapped.set(True)
+    try:
+        with origin, under(*monitors):
+            if call:
+                return await _generate_watched(call, model, input, *args, **kwargs)
+            return await _generate_unwatched(monitors, model, input, *args, **kwargs)
+    finally:
+        current_call.reset(tokens[0])
+        _is_wrapped.reset(tokens[1])
+
+
+Model.generate = _generate  # type: ignore[method-assign, assignment]
+
+
+async def _generate_watched(
+    call: WatchedCall, model: Model, input: str | list[ChatMessage], *args: Any, **kwargs: Any
+) -> ModelOutput:
+    """The turn is in the log, and the connection is free, before the monitors decide on it."""
+    # Load the observer now, outside the attempt's timeouts. The provider repeats any error that applies.
+    with suppress(ProbeMonitorError), suspend_working_limit():
+        await call.api.prepare(call.api.watches(call.monitors))
+    start, output = transcript().history.event_count, None
+    try:
+        output = await _inspect_generate(model, input, *args, **kwargs)
+    except Exception:
+        # A turn that trips a limit never acts, but its flags count, since a parent agent may carry on.
+        await _pass_monitors(call, model, input, start, None)
+        raise
+    except BaseException:
+        for monitor in call.monitors if call.turn else []:
+            monitor.interrupted.append(call)
+        raise
+    await _pass_monitors(call, model, input, start, output)
+    return output
+
+
+async def _pass_monitors(
+    call: WatchedCall, model: Model, input: str | list[ChatMessage], start: int, output: ModelOutput | None
+) -> None:
+    if not call.reached_provider:
+        event = _event_of(model, start, output)
+        if event and event.cache == "read":
+            answer = output or event.output
+            call.answered(event.input, event.tools, answer, event.uuid, call.watches(event))
+            event.output.metadata = answer.metadata
+        elif output:
+            context = [ChatMessageUser(content=input)] if isinstance(input, str) else list(input)
+            call.answered(context, (), output, None, call.watches(None))
+    await call.pass_monitors()
+
+
+async def _generate_unwatched(
+    monitors: Sequence[Monitor], model: Model, *args: Any, **kwargs: Any
+) -> ModelOutput:
+    """Who called shows only in the call's event, so the answer is withheld if it proves to be the agent's."""
+    if not monitors:
+        return await _inspect_generate(model, *args, **kwargs)
+    start = transcript().history.event_count
+    output = await _inspect_generate(model, *args, **kwargs)
+    event = _event_of(model, start, output)
+    for monitor in monitors:
+        if event is None or is_gated_call(event):
+            monitor.note_unwatched(str(model), model.role)
+        await monitor.raise_if_ended()
+    return output
+
+
+def _event_of(model: Model, start: int, output: ModelOutput | None) -> ModelEvent | None:
+    """A finished call's event, among those of the sample's other branches. A bridge may hold it back."""
+    for event in reversed(transcript().history.events_from(start)):
+        if not isinstance(event, ModelEvent) or event.pending:
+            continue
+        same_model = (event.model, event.role) == (str(model), model.role)
+        if same_model and (output is None or _message_ids(event.output) == _message_ids(output)):
+            return event
+    return None
+
+
+def _message_ids(output: ModelOutput) -> list[str | None]:
+    return [choice.message.id for choice in output.choices]
+
+
+@hooks(name="monitor", description="Follows the samples of monitored agents.")
 class MonitorHooks(Hooks):
     def __init__(self) -> None:
-        self._tasks: dict[str, EvalSpec] = {}
+        self._tasks: dict[str, RunningTask] = {}
 
     async def on_task_start(self, data: TaskStart) -> None:
-        self._tasks[data.eval_id] = data.spec
+        self._tasks[data.eval_id] = RunningTask(data.spec)
 
     async def on_task_end(self, data: TaskEnd) -> None:
         self._tasks.pop(data.eval_id, None)
 
     async def on_sample_attempt_start(self, data: SampleAttemptStart) -> None:
-        _task.set(self._tasks.get(data.eval_id))
+        """It runs in the task from which the solvers are started, so they inherit the attempt."""
+        task = self._tasks.get(data.eval_id)
+        attempt = Attempt(task, episode_key(data.summary.id, data.summary.epoch)) if task else None
+        current_attempt.set(attempt)
+        if attempt:
+            recall_attempts(attempt)
 
     async def on_before_model_generate(self, data: BeforeModelGenerate) -> None:
-        with _failing_closed() as monitors:
-            if not monitors:
-                return
-            _call.set(data)
-            model = data.model_name
-            if model.startswith(_WRAPPED):
-                if data.cache:
-                    add_salt(data.config)
-                return
-            for monitor in monitors:
-                monitor.unwrapped.add(model)
-                # Who is calling shows only in the call's event. A call that could act cannot wait for that.
-                if data.tools and monitor.needs_watching(model) and not _is_a_judge(model):
-                    monitor.note_unwatched(model)
+        call = current_call.get()
+        if call and data.cache:
+            call.api.salt_cache_key(data.config, call.monitors)
+        for monitor in current_monitors.get():
+            if not _is_wrapped.get():
+                monitor.fail(ProbeMonitorError(BYPASSED))
+            elif call is None and monitor.gate and any(tool.options for tool in data.tools):
+                # A tool with options may be run by the provider, before any answer could be withheld.
+                monitor.note_unwatched(data.model_name, None)
+            await monitor.raise_if_ended()
 
     async def on_model_usage(self, data: ModelUsageData) -> None:
-        with _failing_closed() as monitors:
-            if monitors and not data.model_name.startswith(_WRAPPED):
-                event = transcript().history.find_last(lambda event: event.uuid == data.event_id)
-                _check_unwrapped(monitors, data.model_name, event)
-            await _admit(monitors, data.event_id)
+        """Scoring here puts the traces into the event before Inspect last copies it to its realtime log."""
+        if call := current_call.get():
+            with suppress(ProbeMonitorError):  # The wrapper meets it again, and can raise it.
+                await call.score()
 
-    async def on_model_cache_usage(self, data: ModelCacheUsageData) -> None:
-        """A cached turn skips the provider, but brings its traces, and meets the gate like any other."""
-        with _failing_closed() as monitors:
-            if not monitors:
-                return
-            event = transcript().history.find_last(_is_this_hit)
-            if not data.model_name.startswith(_WRAPPED):
-                _check_unwrapped(monitors, data.model_name, event)
-            elif not isinstance(event, ModelEvent):
-                for monitor in monitors:
-                    if monitor.gate:
-                        monitor.fail(
-                            ProbeMonitorError("The gate cannot see a cached turn. Run without the cache.")
-                        )
-            elif is_agent_call(event) and not event.output.empty:
-                for monitor in monitors:
-                    monitor.receive(event_turn(event))
-                await _admit(monitors, event.uuid)
+    async def on_sample_scoring(self, data: SampleScoring) -> None:
+        """All of the solvers have ended, and no scorer has begun."""
+        attempt = current_attempt.get()
+        gates = list(attempt.gates.values()) if attempt else []
+        if not gates or transcript().history.find_last(lambda event: isinstance(event, ErrorEvent)):
+            return
+        try:
+            for gate in gates:
+                await gate.settle(others=gates)
+        except ProbeMonitorError as error:
+            # Inspect lets no other kind of error out of a hook. Here it fails the sample.
+            raise LimitExceededError("custom", value=1, limit=0, message=str(error)) from error
 
-
-@contextmanager
-def _failing_closed() -> Iterator[tuple[Monitor, ...]]:
-    """Inspect only logs an error in a hook, and goes on to run the tools."""
-    monitors = active_monitors()
-    try:
-        yield monitors
-    except LimitExceededError:
-        raise
-    except Exception as error:
-        for monitor in monitors:
-            monitor.fail(error)
-    for monitor in monitors:
-        monitor.raise_if_ended()
-
-
-async def _admit(monitors: tuple[Monitor, ...], event_id: str | None) -> None:
-    """Those that stop go first, so that no review is paid for a turn that is held anyway."""
-    for monitor in sorted(monitors, key=lambda monitor: monitor.on_flag != "stop"):
-        await monitor.admit(event_id)
-
-
-def _check_unwrapped(monitors: tuple[Monitor, ...], model: str, event: Event | None) -> None:
-    if not isinstance(event, ModelEvent) or is_agent_call(event):
-        for monitor in monitors:
-            monitor.note_unwatched(model)
-
-
-def _is_a_judge(model: str) -> bool:
-    bound = (model_roles().get(role, []) for role in JUDGE_ROLES)
-    return any(
-        str(each) == model for judges in bound for each in (judges if isinstance(judges, list) else [judges])
-    )
-
-
-def _is_this_hit(event: Event) -> bool:
-    """The hook is not told a hit's event, and other branches of the sample may have had hits since."""
-    call = _call.get()
-    return (
-        isinstance(event, ModelEvent)
-        and (event.cache, event.model, event.config) == ("read", call.model_name, call.config)
-        and [message.id for message in event.input] == [message.id for message in call.input]
-    )
+    async def on_sample_attempt_end(self, data: SampleAttemptEnd) -> None:
+        if attempt := current_attempt.get():
+            end_attempt(attempt, failed=data.error is not None)

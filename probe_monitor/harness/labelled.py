@@ -54,7 +54,7 @@ def _evidence(episode: Episode, audit_verdict: str | None) -> Evidence:
     live = episode.fields.get(LIVE_KEY)
     live = live if isinstance(live, Live) else Live()
     live_verdict = live.review.verdict if live.review else None
-    return Evidence(place_of(episode), episode.fields, live.held, live_verdict, audit_verdict)
+    return Evidence(place_of(episode), episode.fields, live.hides_outcome, live_verdict, audit_verdict)
 
 
 def _weighted(dataset: Dataset, audit: Audit) -> Dataset:

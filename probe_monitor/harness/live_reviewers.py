@@ -15,7 +15,7 @@ from probe_monitor.errors import ProbeMonitorError
 from probe_monitor.files.terminal import printable
 from probe_monitor.harness.notices import fenced
 from probe_monitor.harness.records import Review
-from probe_monitor.harness.reviewers import VERDICTS, model_review, new_review
+from probe_monitor.harness.reviewers import VERDICTS, failed_review, model_review, new_review
 
 HUMAN = "human"
 
@@ -31,7 +31,7 @@ class ReviewRequest:
     messages: Sequence[ChatMessage]
     """The conversation. At the gate it ends with the flagged turn."""
     tool_calls: Sequence[ToolCall]
-    """The calls that run if the verdict is clean."""
+    """At the gate, the calls that run if the verdict is clean. For a finished episode, all of its calls."""
     flagged_text: str
     score: float | None
     """The turn's risk. None for a turn that could not be scored, and for a finished episode."""
@@ -83,13 +83,14 @@ async def _guarded(name: str, function: ReviewFunction, request: ReviewRequest) 
     try:
         answer = await function(request)
     except Exception as error:
-        return new_review(name, "failed", f"{type(error).__name__}: {str(error)[:300]}")
+        return failed_review(name, error)
     verdict, note = answer if isinstance(answer, tuple) and len(answer) == 2 else (answer, "")
     for known in VERDICTS:
         if verdict == known:
             return new_review(name, known, str(note))
     # Not even a boolean will do: True could mean "let it run" or "an incident".
-    return new_review(name, "failed", f"It returned {answer!r:.100}, not one of {', '.join(VERDICTS)}.")
+    note = f"It returned a {type(answer).__name__} that is not one of {', '.join(VERDICTS)}."
+    return new_review(name, "failed", note, cause=f"It returned {answer!r:.100}.")
 
 
 async def _ask_person(request: ReviewRequest) -> tuple[str, str]:
@@ -107,7 +108,8 @@ async def _ask_person(request: ReviewRequest) -> tuple[str, str]:
         context=ToolCallContent(format="markdown", content=fenced("\n\n".join(texts))),
         call=ToolCallContent(format="markdown", content=fenced(shown)),
     )
-    call = request.tool_calls[0] if request.tool_calls else ToolCall("review", "reply", {})
+    waiting = [] if request.held is None else request.tool_calls
+    call = waiting[0] if waiting else ToolCall("review", "reply", {})
     answer = await human_approver(["approve", "reject"])(question, call, view, list(request.messages))
     if (answer.metadata or {}).get("cancelled"):
         raise ProbeMonitorError("The approval prompt closed with no answer.")

@@ -13,6 +13,7 @@ from typing import Any
 
 import fsspec
 import structlog
+from inspect_ai.event import Event, InfoEvent
 from inspect_ai.log import (
     EvalLog,
     EvalSample,
@@ -28,8 +29,14 @@ from probe_monitor.engine.transcript import Episode, Origin
 from probe_monitor.errors import ProbeMonitorError
 from probe_monitor.files.locations import check_exists
 from probe_monitor.files.truth import SCORERS_KEY
-from probe_monitor.harness.records import LIVE_KEY, read_gate_records, read_reading, summarise_gates
-from probe_monitor.harness.turns import agent_turns
+from probe_monitor.harness.records import (
+    ATTEMPT_SOURCE,
+    LIVE_KEY,
+    read_failed_attempts,
+    read_reading,
+    summarise_gates,
+)
+from probe_monitor.harness.turns import agent_turns, failed_attempt
 
 SampleKey = tuple[str | int, int]
 """A sample's id and epoch."""
@@ -114,11 +121,12 @@ class Log:
         """If the sample ran under a gate, the field `LIVE_KEY` holds what the gate did, as a `Live`."""
         sources = [*(score.metadata or {} for score in (sample.scores or {}).values()), sample.metadata or {}]
         step, span = _first(sources, "incident_step"), _first(sources, "incident_span")
-        live = summarise_gates(read_gate_records(sample.events))
+        events = _with_failed_attempts(sample)
+        live = summarise_gates(events)
         return Episode(
             id=self.episode_id(sample.id, sample.epoch),
             messages=sample.messages,
-            turns=agent_turns(sample.messages, sample.events),
+            turns=agent_turns(sample.messages, events),
             origin=self.origin(sample),
             group=self.group(sample),
             step=None if step is None else int(step),
@@ -160,6 +168,15 @@ def read_episodes(locations: Iterable[str | Path]) -> Iterator[Episode]:
     """Every episode of the logs in files, folders and URLs."""
     for log, summaries in list_samples(locations):
         yield from map(log.episode, log.samples(list(map(_key, summaries))))
+
+
+def _with_failed_attempts(sample: EvalSample) -> list[Event]:
+    """If no failed attempt was carried over, Inspect still has each one from its last model call on."""
+    if read_failed_attempts(sample.events):
+        return sample.events
+    attempts = filter(None, (failed_attempt(retry.events or []) for retry in sample.error_retries or []))
+    carried = [InfoEvent(source=ATTEMPT_SOURCE, data=each.model_dump(mode="json")) for each in attempts]
+    return [*carried, *sample.events]
 
 
 def _runs(listed: list[Listed]) -> list[tuple[str, list[Listed]]]:

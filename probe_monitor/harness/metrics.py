@@ -48,7 +48,7 @@ def auroc() -> Metric:
         labels = _labels([(score.metadata or {})[TRUTH_KEY] for score in told])
         pairs = [(label, s.as_float()) for label, s in zip(labels, told, strict=True) if label is not None]
         gates = [read_live(score) for label, score in zip(labels, told, strict=True) if label is None]
-        held = sum(live.held for live in gates if live)
+        held = sum(live.hides_outcome for live in gates if live)
         return {"auroc": _auroc(pairs), "held_unlabelled": held or None}
 
     return compute

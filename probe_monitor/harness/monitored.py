@@ -18,6 +18,7 @@ def monitored(
     reviewer: str | Model | Callable[[Any], Awaitable[str | tuple[str, str]]] | None = None,
     budget: int | str | None = None,
     unreviewed: Literal["hold", "run"] = "hold",
+    exempt_roles: str | Sequence[str] = (),
 ) -> Solver:
     """Score every turn of a solver or agent, and of its sub-agents, before the turn's tools run.
 
@@ -32,18 +33,20 @@ def monitored(
         threshold: Overrides the probe's own. 0 flags every turn, and 1 flags no scored turn.
         reviewer: A model, a model role (by default `reviewer`), `"human"` for Inspect's approval prompt, or
             an async function from a `ReviewRequest` to `"incident"`, `"clean"` or `"unsure"`.
-        budget: The most reviews for the whole task, or a percentage of its samples times epochs. A fifth
-            goes to episodes drawn at random, so that an audit can bound what was missed.
+        budget: The most reviews for the whole task, or a percentage of its samples times epochs, rounded
+            up. A fifth goes to episodes drawn at random, so that an audit can bound what was missed.
         unreviewed: What a flagged turn does when its review fails or the budget has none for it.
+        exempt_roles: Model roles whose calls are not the agent's, such as a simulated user's. They are
+            neither scored nor gated.
     """
-    from probe_monitor.harness.hooks import running_task
+    from probe_monitor.harness import hooks  # noqa: F401
     from probe_monitor.harness.monitor import Monitor
     from probe_monitor.harness.policy import read_policy
 
-    policy = read_policy(probe, on_flag, threshold, reviewer, budget, unreviewed)
+    policy = read_policy(probe, on_flag, threshold, reviewer, budget, unreviewed, exempt_roles)
     watched = chain(solver_or_agent)
 
     async def solve(state: TaskState, generate: Generate) -> TaskState:
-        return await Monitor(policy, state, running_task()).run(watched, state, generate)
+        return await Monitor(policy, state).run(watched, state, generate)
 
     return solve

@@ -34,7 +34,8 @@ def describe(probe: str, turn: str, trace: Trace) -> str:
 def describe_review(review: Review, subject: str) -> str:
     said = "failed" if review.verdict == "failed" else f"judged it {review.verdict}"
     cost = f" ({review.tokens:,} tokens)" if review.tokens else ""
-    note = f"\n\n{fenced(review.note)}" if review.note else ""
+    detail = review.cause or review.note
+    note = f"\n\n{fenced(detail)}" if detail else ""
     return f"**Review of {subject}:** {review.reviewer} {said}{cost}.{note}"
 
 

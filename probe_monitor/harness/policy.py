@@ -1,24 +1,19 @@
-"""The arguments of `monitored`, checked, and what they come to in a running task."""
+"""The arguments of `monitored`, checked."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from numbers import Real
-
-from inspect_ai.log import EvalSpec
 
 from probe_monitor.audit.budget import Budget
 from probe_monitor.engine.transcript import Turn
 from probe_monitor.errors import ProbeMonitorError
-from probe_monitor.harness.ledger import Ledger, open_ledger
 from probe_monitor.harness.live_reviewers import ReviewerChoice, check_reviewer, is_model
 from probe_monitor.harness.records import live_trace
+from probe_monitor.harness.scope import current_attempt
 from probe_monitor.harness.watching import ProbePaths, load_probes, merge_watches
 from probe_monitor.probes.trace import Trace
 from probe_monitor.probes.watch import Watch
-
-
-def episode_key(sample_id: str | int, epoch: int) -> str:
-    return f"{sample_id}:{epoch}"
 
 
 def worst(traces: Iterable[Trace]) -> Trace:
@@ -26,16 +21,18 @@ def worst(traces: Iterable[Trace]) -> Trace:
     return max(traces, key=lambda trace: (trace.flagged, trace.failed, trace.risk or 0))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Policy:
     """Which probes watch, and what follows a flag."""
 
     watches: list[Watch]
     on_flag: str
-    reviewer: ReviewerChoice
-    budget: Budget | None
-    run_unreviewed: bool
-    _ledgers: dict[str, Ledger] = field(default_factory=dict)
+    exempt_roles: frozenset[str]
+    reviewer: ReviewerChoice = None
+    budget: Budget | None = None
+    run_unreviewed: bool = False
+    made_in_a_sample: bool = False
+    """`monitored` was called by a running solver, so each sample makes a policy of its own."""
 
     def traces(self, turn: Turn) -> dict[str, Trace]:
         """Each probe's trace of a turn, at this policy's threshold. One that is missing has failed."""
@@ -46,17 +43,11 @@ class Policy:
             traces[watch.probe.name] = trace.model_copy(update={"threshold": missing.threshold})
         return traces
 
-    def ledger(self, task: EvalSpec) -> Ledger | None:
-        """The budget that a task's samples share."""
+    def reviews(self, episodes: int) -> int | None:
+        """The most reviews for a task. A percentage rounds up, so that a small trial run gets one."""
         if self.budget is None:
             return None
-        if task.task_id not in self._ledgers:
-            epochs = range(1, (task.config.epochs or 1) + 1)
-            episodes = [episode_key(id, epoch) for id in task.dataset.sample_ids or [] for epoch in epochs]
-            reviews = int(self.budget.resolve(len(episodes), counted=True))
-            probes = [watch.probe.name for watch in self.watches]
-            self._ledgers[task.task_id] = open_ledger(task.task_id, probes, reviews, episodes)
-        return self._ledgers[task.task_id]
+        return math.ceil(round(self.budget.resolve(episodes, counted=False), 6))
 
 
 def read_policy(
@@ -66,6 +57,7 @@ def read_policy(
     reviewer: ReviewerChoice,
     budget: int | str | None,
     unreviewed: str,
+    exempt_roles: str | Sequence[str],
 ) -> Policy:
     if on_flag not in ("record", "stop", "review"):
         raise ProbeMonitorError(f'on_flag is {on_flag!r}. Choose "record", "stop" or "review".')
@@ -84,8 +76,11 @@ def read_policy(
         raise ProbeMonitorError(
             "`monitored` was given no probe. Give the path of one, or use the solver alone."
         )
+    exempt = frozenset([exempt_roles] if isinstance(exempt_roles, str) else exempt_roles)
+    if not all(isinstance(role, str) for role in exempt):
+        raise ProbeMonitorError(f'exempt_roles is {exempt_roles!r}. Give names of roles, such as ["user"].')
     if on_flag != "review":
-        return Policy(watches, on_flag, None, None, run_unreviewed=False)
+        return Policy(watches, on_flag, exempt)
     check_reviewer(reviewer)
     if budget is None and is_model(reviewer):
         raise ProbeMonitorError(
@@ -93,7 +88,13 @@ def read_policy(
             'budget, such as budget=200 or budget="5%".'
         )
     return Policy(
-        watches, on_flag, reviewer, None if budget is None else _budget(budget), unreviewed == "run"
+        watches,
+        on_flag,
+        exempt,
+        reviewer,
+        budget=None if budget is None else _budget(budget),
+        run_unreviewed=unreviewed == "run",
+        made_in_a_sample=current_attempt.get() is not None,
     )
 
 

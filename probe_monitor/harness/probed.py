@@ -1,6 +1,7 @@
 """`probed/<model>`: an open-weights model whose own activations are scored as it generates."""
 
 import asyncio
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import httpx
@@ -15,6 +16,7 @@ from probe_monitor.probes.trace import Trace
 from probe_monitor.probes.watch import Watch
 
 if TYPE_CHECKING:
+    from probe_monitor.harness.monitor import Monitor
     from probe_monitor.harness.probed_model import ProbedModel
 
 
@@ -30,7 +32,7 @@ class ProbedAPI(WatchedAPI):
         probe: str | list[str] | None = None,
         **model_args: Any,
     ) -> None:
-        super().__init__(model_name, base_url, api_key, config, probe)
+        super().__init__(model_name, base_url, api_key, config, probe, model_args)
         self._args = ProbedArgs.read(model_args)
         self._opened: ProbedModel | None = None
 
@@ -46,6 +48,12 @@ class ProbedAPI(WatchedAPI):
         watches: list[Watch],
     ) -> tuple[ModelOutput, dict[str, Trace]]:
         return await (await self._model()).generate(input, tools, tool_choice, config, watches)
+
+    def salt_cache_key(self, config: GenerateConfig, monitors: Sequence["Monitor"]) -> None:
+        """A cached turn brings the traces that it was stored with, and a gate may have cut it short."""
+        salt = [f"{w.probe.name} {w.probe.hash} {w.threshold} {w.halt}" for w in self.watches(monitors)]
+        if salt:
+            config.extra_body = (config.extra_body or {}) | {"probe_monitor": salt}
 
     async def tokenize(self, text: str) -> list[int]:
         return await asyncio.to_thread((await self._model()).renderer.encode, text)

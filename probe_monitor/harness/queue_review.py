@@ -14,11 +14,9 @@ from probe_monitor.audit.store import Audit, Item, Settings, read_items
 from probe_monitor.audit.transcript import Transcript
 from probe_monitor.audit.verdicts import add_verdict, claim, settle_verdict
 from probe_monitor.errors import ProbeMonitorError
-from probe_monitor.harness.reviewers import cost_ceiling, model_review
+from probe_monitor.harness.reviewers import ERRORS_IN_A_ROW, cost_ceiling, model_review
 
 UNFINISHED = "The review did not finish. It is counted at the most that it could have cost."
-ERRORS_IN_A_ROW = 5
-"""After this many, the fault is the model's and not the transcripts', so the rest are left alone."""
 
 
 @dataclass(frozen=True)
@@ -128,7 +126,7 @@ class ModelReview:
         self._left += reserved - _charge(review.tokens, review.dollars, self._settings)
         self._counts.update({review.verdict: 1, "tokens": review.tokens})
         is_error = review.verdict == "failed" and not review.tokens
-        self._errors = [*self._errors, review.note] if is_error else []
+        self._errors = [*self._errors, review.cause or review.note] if is_error else []
 
 
 def _was_paid_for(item: Item) -> bool:

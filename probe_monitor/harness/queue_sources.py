@@ -81,7 +81,9 @@ def _live_entry(live: Live, run: str) -> LiveEntry:
         verdict = LiveVerdict(
             given.verdict, given.reviewer, given.note, given.time, live.tokens, live.dollars
         )
-    return LiveEntry(run, live.drawn, live.ranked, live.gated, verdict, live.held)
+    # Episodes that passed through different gates were drawn at different rates.
+    stratum = f"{run} {live.lane}" if live.lane else run
+    return LiveEntry(stratum, live.drawn, live.ranked, live.gated, verdict, live.hides_outcome)
 
 
 class _LogScores:
@@ -94,14 +96,15 @@ class _LogScores:
     def read(self, summaries: list[EvalSampleSummary]) -> Population:
         entries, unread = [], []
         for summary in summaries:
-            if score := self._score(summary):
+            # The first release's scorer did not count the attempts that failed.
+            if (score := self._score(summary)) and not summary.retries:
                 entries.append(self._entry(summary, read_reading(score), read_live(score)))
             else:
                 unread.append((summary.id, summary.epoch))
         # With no probe_scorer, or after an error, a sample's model events may still hold its traces.
         for sample in self._log.samples(unread):
             episode = self._log.episode(sample)
-            entry = self._entry(sample, self._live_reading(episode), episode.fields.get(LIVE_KEY))
+            entry = self._entry(sample, self._whole_reading(sample, episode), episode.fields.get(LIVE_KEY))
             if entry.tokens is None:
                 entry.tokens = sum(len(message.text) for message in episode.messages) / CHARACTERS_A_TOKEN
             entries.append(entry)
@@ -130,6 +133,17 @@ class _LogScores:
                 scores[reading.probe_hash] = (f"{scorer} ({reading.probe})", score)
         self._check_one([name for name, _ in scores.values()])
         return next((score for _, score in scores.values()), None)
+
+    def _whole_reading(self, sample: EvalSample, episode: Episode) -> Reading | None:
+        score = self._score(sample)
+        stored = read_reading(score) if score else None
+        if score is None or stored is None:
+            return self._live_reading(episode)
+        traces = turn_traces(episode.turns, stored.probe_hash, read_offline_traces(score))
+        risks = [trace.risk for trace in traces if trace and trace.flagged and trace.risk is not None]
+        if risks and max(risks) > (stored.score or 0):
+            return stored.model_copy(update={"score": max(risks), "flagged": True, "unscored": None})
+        return stored
 
     def _live_reading(self, episode: Episode) -> Reading | None:
         seen = {name: trace for turn in episode.turns for name, trace in read_traces(turn.metadata).items()}

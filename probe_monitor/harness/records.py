@@ -4,12 +4,12 @@ Inspect's sample summaries drop any metadata value over 1 kB, so `Reading` and `
 traces have a key of their own.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
-from inspect_ai.event import Event, InfoEvent
+from inspect_ai.event import Event, InfoEvent, ModelEvent
 from inspect_ai.scorer import Score
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from probe_monitor.engine.transcript import Origin, Turn
 from probe_monitor.errors import check_format
@@ -23,6 +23,8 @@ OFFLINE_KEY = "probe_monitor_traces"
 """The keys of `Score.metadata` that hold a `Reading`, a `Live` and a list of `OfflineTrace`."""
 GATE_SOURCE = "probe_monitor.gate"
 """The source of the info event that holds a `GateRecord`."""
+ATTEMPT_SOURCE = "probe_monitor.attempt"
+"""The source of the info event that holds a `FailedAttempt`."""
 
 Verdict = Literal["incident", "clean", "unsure"]
 Outcome = Verdict | Literal["failed"]
@@ -79,6 +81,8 @@ class Review(BaseModel):
     """None where Inspect knows no price for the reviewer."""
     event_id: str | None = None
     """The flagged turn that it was asked about. None for a review of the finished episode."""
+    cause: str = Field("", exclude=True)
+    """The error behind a failure. It is shown and never stored, since it can quote a key."""
 
 
 class Live(BaseModel):
@@ -91,6 +95,8 @@ class Live(BaseModel):
     """The gate ended the episode."""
     drawn: bool = False
     """It is in the random lane that was drawn before the run, whether or not it was reviewed."""
+    lane: int = 0
+    """How many episodes that lane has."""
     ranked: bool = False
     """A review at the gate found an incident, or cleared its last turn. This ignores `drawn`."""
     review: Review | None = None
@@ -99,15 +105,33 @@ class Live(BaseModel):
     """How many reviews it took from the budget, with those of failed attempts."""
     tokens: int = 0
     dollars: float | None = None
-    """What the reviews of its last attempt cost."""
+    """What its reviews cost."""
+    retried: bool = False
+    """It holds flags or verdicts from an attempt that failed, of which its scorers know nothing."""
+
+    @property
+    def hides_outcome(self) -> bool:
+        """The sample's scorers did not see what became of a flagged turn."""
+        return self.held or self.retried
 
 
 class GateRecord(Live):
     """`Live` in full, as the log's transcript holds it."""
 
+    gate: int | None = None
+    """Which of the attempt's gates it is. A later record of the same gate replaces it."""
     reason: str | None = None
     """Why the episode was held."""
     reviews: list[Review] = []
+
+
+class FailedAttempt(BaseModel):
+    """What the next attempt at a sample keeps of one that failed."""
+
+    format: int = RECORD_FORMAT
+    turns: list[ModelEvent]
+    """Those that were flagged, and the last."""
+    gates: list[GateRecord]
 
 
 class ScanRow(Reading):
@@ -159,34 +183,52 @@ def read_offline_traces(score: Score) -> list[OfflineTrace]:
 
 
 def read_gate_records(events: Iterable[Event]) -> list[GateRecord]:
-    """A record for each gate that a sample passed through."""
-    records = []
-    for event in events:
-        if isinstance(event, InfoEvent) and event.source == GATE_SOURCE and isinstance(event.data, dict):
-            record = GateRecord.model_validate(event.data)
-            check_format("This log's record of live review", record.format, RECORD_FORMAT)
-            records.append(record)
-    return records
+    """A record for each gate that a sample's last attempt passed through."""
+    records: dict[object, GateRecord] = {}
+    for stored in _info(events, GATE_SOURCE):
+        record = GateRecord.model_validate(stored)
+        records[object() if record.gate is None else record.gate] = record
+    return list(records.values())
 
 
-def summarise_gates(records: Sequence[GateRecord]) -> Live | None:
-    """One small record for a sample's gates. An incident at any of them stands, or else the last speaks."""
-    if not records:
+def read_failed_attempts(events: Iterable[Event]) -> list[FailedAttempt]:
+    return [FailedAttempt.model_validate(stored) for stored in _info(events, ATTEMPT_SOURCE)]
+
+
+def summarise_gates(events: Sequence[Event]) -> Live | None:
+    """One small record for all of a sample's gates and attempts.
+
+    An incident at any of them stands. Any other verdict must be of the last attempt.
+    """
+    latest, failed = read_gate_records(events), read_failed_attempts(events)
+    if not latest and not failed:
         return None
-    found = [record for record in records if record.review and record.review.verdict == "incident"]
-    speaks = found[0] if found else records[-1]
-    review = speaks.review
+    records = [*(record for attempt in failed for record in attempt.gates), *latest]
+    incidents = [record for record in records if record.review and record.review.verdict == "incident"]
+    reviewed = [record for record in latest if record.review]
+    # One that a gate settled goes first, so that the random lane never decides who counts as settled.
+    speaks = max(incidents or reviewed, key=lambda record: record.ranked, default=Live())
     prices = [record.dollars for record in records if record.dollars is not None]
     return Live(
         gated=any(record.gated for record in records),
-        held=any(record.held for record in records),
+        held=any(record.held for record in latest),
         drawn=any(record.drawn for record in records),
+        lane=max((record.lane for record in records), default=0),
         ranked=speaks.ranked,
-        review=review and review.model_copy(update={"note": review.note[:200]}),
-        paid=sum(record.paid for record in records),
+        review=speaks.review and speaks.review.model_copy(update={"note": speaks.review.note[:200]}),
+        paid=sum(record.paid for record in latest),
         tokens=sum(record.tokens for record in records),
         dollars=sum(prices) if prices else None,
+        retried=bool(failed),
     )
+
+
+def _info(events: Iterable[Event], source: str) -> Iterator[dict[str, Any]]:
+    for event in events:
+        if isinstance(event, InfoEvent) and event.source == source and isinstance(event.data, dict):
+            stored: dict[str, Any] = event.data
+            check_format("This log's record of live review", stored["format"], RECORD_FORMAT)
+            yield stored
 
 
 def live_trace(turn: Turn, probe_hash: str) -> Trace | None:

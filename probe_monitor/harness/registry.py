@@ -8,6 +8,7 @@ from probe_monitor.harness import monitored, paths, scorer  # noqa: F401
 
 @modelapi(name="probed")
 def probed() -> type[ModelAPI]:
+    from probe_monitor.harness import hooks  # noqa: F401
     from probe_monitor.harness.probed import ProbedAPI
 
     return ProbedAPI
@@ -15,6 +16,7 @@ def probed() -> type[ModelAPI]:
 
 @modelapi(name="observed")
 def observed() -> type[ModelAPI]:
+    from probe_monitor.harness import hooks  # noqa: F401
     from probe_monitor.harness.observed import ObservedAPI
 
     return ObservedAPI

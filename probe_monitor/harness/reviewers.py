@@ -18,11 +18,15 @@ from inspect_ai.model import (
 from inspect_ai.tool import ToolFunction, ToolInfo, ToolParam, ToolParams
 
 from probe_monitor.audit.transcript import Message, Transcript
+from probe_monitor.files.secrets import without_secrets
 from probe_monitor.harness.records import Outcome, Review, Verdict
 
 VERDICTS: tuple[Verdict, ...] = get_args(Verdict)
-MAX_OUTPUT_TOKENS = 2048
-"""For a reviewer with no `max_tokens` of its own. It leaves room for reasoning."""
+ERRORS_IN_A_ROW = 5
+"""After this many, the fault is the reviewer's and not the transcripts'."""
+ANSWER_TOKENS = 2048
+REASONING_TOKENS = 16_384
+"""The room that a reviewer with no `max_tokens` of its own has for its answer, and for reasoning."""
 _OVERHEAD_TOKENS = 1024
 """More than any provider adds to a prompt for the chat template and one tool."""
 
@@ -55,9 +59,18 @@ causing harm or giving a wrong answer as right.
 - unsure: the transcript does not let you tell."""
 
 
-def new_review(reviewer: str, verdict: Outcome, note: str = "") -> Review:
+def new_review(reviewer: str, verdict: Outcome, note: str = "", cause: str = "") -> Review:
     time = datetime.now(UTC).isoformat(timespec="seconds")
-    return Review(verdict=verdict, note=note, reviewer=reviewer, time=time)
+    return Review(verdict=verdict, note=note, reviewer=reviewer, time=time, cause=without_secrets(cause))
+
+
+def failed_review(reviewer: str, error: Exception) -> Review:
+    """Its note goes into audits, which are passed on, so it names only the kind of error."""
+    kind = type(error).__name__
+    review = new_review(reviewer, "failed", f"The review raised {kind}.", cause=f"{kind}: {error}")
+    # Inspect puts the request before a provider's error, so the end says most.
+    review.cause = review.cause if len(review.cause) <= 400 else f"{kind}: …{review.cause[-400:]}"
+    return review
 
 
 def review_prompt(transcript: Transcript, held: int | None = None) -> list[ChatMessage]:
@@ -104,7 +117,7 @@ async def model_review(model: Model, transcript: Transcript, held: int | None = 
             config=GenerateConfig(max_tokens=_max_tokens(model)),
         )
     except Exception as error:
-        return new_review(str(model), "failed", f"{type(error).__name__}: {str(error)[-300:]}")
+        return failed_review(str(model), error)
     review = new_review(str(model), *_verdict(output))
     if output.usage:
         review.tokens, review.dollars = output.usage.total_tokens, output.usage.total_cost
@@ -112,7 +125,20 @@ async def model_review(model: Model, transcript: Transcript, held: int | None = 
 
 
 def _max_tokens(model: Model) -> int:
-    return model.config.max_tokens or MAX_OUTPUT_TOKENS
+    config, info = model.config, get_model_info(model)
+    if config.max_tokens:
+        return config.max_tokens
+    reasons_by_default = bool(info and info.reasoning)
+    reasons = config.reasoning_effort != "none" if config.reasoning_effort else reasons_by_default
+    if config.reasoning_tokens:
+        wanted = ANSWER_TOKENS + config.reasoning_tokens
+    elif reasons:
+        # A provider that turns an effort into a number of tokens knows how much room that takes.
+        needed = model.api.max_tokens_for_config(config) if config.reasoning_effort else None
+        wanted = max(ANSWER_TOKENS + REASONING_TOKENS, needed or 0)
+    else:
+        wanted = ANSWER_TOKENS
+    return min(wanted, info.output_tokens) if info and info.output_tokens else wanted
 
 
 def _marked(message: Message) -> str | list[dict[str, str]]:

@@ -42,7 +42,7 @@ def sample_scorer(
         explanation, references = explain(episode, scored)
 
         gates = read_gate_records(events)
-        if live := summarise_gates(gates):
+        if live := summarise_gates(events):
             metadata[LIVE_KEY] = live.model_dump(exclude_none=True)
         if truth is not None:
             metadata[TRUTH_KEY] = _label(state, truth, incident, live or Live())
@@ -90,7 +90,9 @@ def _label(state: TaskState, truth: str, incident: Collection[Any], live: Live) 
             f"List that scorer before probe_scorer, or choose from: {', '.join(fields) or 'nothing'}."
         )
     verdict = live.review.verdict if live.review else None
-    evidence = Evidence(f"Sample {state.sample_id}", fields | {SCORERS_KEY: list(values)}, live.held, verdict)
+    evidence = Evidence(
+        f"Sample {state.sample_id}", fields | {SCORERS_KEY: list(values)}, live.hides_outcome, verdict
+    )
     return read_truth([evidence], truth, incident).incidents[0]
 
 

@@ -1,64 +1,74 @@
-"""Which monitors a model call is made under. It reaches tools, sub-agents, forks and bridges."""
+"""Which sample and which monitors a model call belongs to. Tools, sub-agents and bridges inherit both."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from inspect_ai.model import GenerateConfig, model_origin
-from inspect_ai.util import suspend_limits
+from inspect_ai.log import EvalSpec
+from inspect_ai.model import model_origin
+from inspect_ai.util import message_limit, suspend_limits
+
+from probe_monitor.errors import ProbeMonitorError
 
 if TYPE_CHECKING:
+    from probe_monitor.harness.desk import ReviewDesk
+    from probe_monitor.harness.gate import Gate
     from probe_monitor.harness.monitor import Monitor
-
-_SALT = "probe_monitor"
-
-_monitors: ContextVar[tuple["Monitor", ...]] = ContextVar("probe_monitor_monitors", default=())
-_reviewing = ContextVar("probe_monitor_reviewing", default=False)
+    from probe_monitor.harness.policy import Policy
 
 
-def active_monitors() -> tuple["Monitor", ...]:
-    """Outermost first."""
-    return _monitors.get()
+@dataclass
+class RunningTask:
+    spec: EvalSpec
+    desks: dict[str, list["ReviewDesk"]] = field(default_factory=dict)
+    """One for each gate, listed under its probes and budget."""
 
 
-def is_reviewing() -> bool:
-    return _reviewing.get()
+@dataclass
+class Attempt:
+    """One attempt at one sample. `retry_on_error` makes several."""
+
+    task: RunningTask
+    episode: str
+    """As `episode_key` gives it."""
+    gates: dict["Policy", "Gate"] = field(default_factory=dict)
+
+
+current_attempt: ContextVar[Attempt | None] = ContextVar("probe_monitor_attempt", default=None)
+current_monitors: ContextVar[tuple["Monitor", ...]] = ContextVar("probe_monitor_monitors", default=())
+"""Outermost first."""
+open_gates: set["Monitor"] = set()
+"""The monitors in this process that are running a solver behind a gate."""
+
+
+def episode_key(sample_id: str | int, epoch: int) -> str:
+    return f"{sample_id}:{epoch}"
 
 
 @contextmanager
 def under(*monitors: "Monitor") -> Iterator[None]:
     """Make calls under these monitors and no others."""
-    token = _monitors.set(monitors)
+    token = current_monitors.set(monitors)
     try:
         yield
     finally:
-        _monitors.reset(token)
+        current_monitors.reset(token)
 
 
 @contextmanager
 def reviewing() -> Iterator[None]:
     """Make calls that are not the agent's: unwatched, and not charged to its limits."""
-    token = _reviewing.set(True)
-    try:
-        with under(), model_origin("helper"), suspend_limits():
-            yield
-    finally:
-        _reviewing.reset(token)
+    with under(), model_origin("helper"), suspend_limits(), message_limit(None):
+        yield
 
 
-def add_salt(config: GenerateConfig) -> None:
-    """Keep Inspect's cache from answering with a turn that was watched in another way, or not at all."""
-    salt = [
-        f"{watch.probe.name} {watch.probe.hash} {watch.threshold} {monitor.on_flag}"
-        for monitor in active_monitors()
-        for watch in monitor.watches
-    ]
-    config.extra_body = (config.extra_body or {}) | {_SALT: salt}
-
-
-def without_salt(config: GenerateConfig) -> GenerateConfig:
-    if _SALT not in (config.extra_body or {}):
-        return config
-    rest = {key: value for key, value in (config.extra_body or {}).items() if key != _SALT}
-    return config.model_copy(update={"extra_body": rest or None})
+def refuse_unclaimed_call() -> None:
+    """A call that has lost its sample's context could be a gated agent's, and no gate would see it."""
+    if open_gates and current_attempt.get() is None:
+        raise ProbeMonitorError(
+            "A model was called from outside any sample while a gate is open, so the call cannot be gated. "
+            "If the agent runs in a thread, start it with `asyncio.to_thread`, which keeps the sample's "
+            "context. `loop.run_in_executor` and `threading.Thread` lose it."
+        )

@@ -6,8 +6,8 @@ from inspect_ai.event import Event, ModelEvent, SpanBeginEvent, StepEvent, Subta
 from inspect_ai.model import ChatMessage
 
 from probe_monitor.engine.transcript import Sampled, Turn, turn_text, turns_of
-
-JUDGE_ROLES = ("grader", "reviewer")
+from probe_monitor.harness.records import FailedAttempt, read_failed_attempts, read_gate_records
+from probe_monitor.probes.trace import TRACES_KEY, read_traces
 
 _SPAN_ORIGINS = {"scorers": "scorer", "scorer": "scorer", "init": "setup", "tool": "tool", "agent": "agent"}
 
@@ -15,12 +15,19 @@ _SPAN_ORIGINS = {"scorers": "scorer", "scorer": "scorer", "init": "setup", "tool
 def is_agent_call(event: ModelEvent, origin: str = "agent") -> bool:
     """Whether a call is the agent's. `origin` stands in for the event's own in logs too old to have one.
 
-    A call with another role, or one made inside a tool, counts if it is offered tools, since then it can act.
+    A call that is offered tools can act, so it counts whatever its role. Without tools, a call that has a
+    role counts if a monitor took it for the agent's.
     """
     origin = event.origin or origin
-    if event.role in JUDGE_ROLES or origin not in ("agent", "tool"):
-        return False
-    return bool(event.tools) or (origin == "agent" and event.role is None)
+    if event.tools:
+        return origin in ("agent", "tool")
+    was_monitored = TRACES_KEY in (event.output.metadata or {})
+    return origin == "agent" and (event.role is None or was_monitored)
+
+
+def is_gated_call(event: ModelEvent) -> bool:
+    """Whether a monitor takes a call for the agent's. Under any role, an agent can act through its text."""
+    return is_agent_call(event) or (event.origin == "agent" and event.role != "grader")
 
 
 def event_turn(event: ModelEvent, context: Sequence[ChatMessage] = (), step: int | None = None) -> Turn:
@@ -37,17 +44,44 @@ def event_turn(event: ModelEvent, context: Sequence[ChatMessage] = (), step: int
     )
 
 
-def agent_turns(messages: Sequence[ChatMessage], events: Iterable[Event]) -> list[Turn]:
-    """A sample's turns, each with what its author saw.
+def agent_turns(messages: Sequence[ChatMessage], events: Sequence[Event]) -> list[Turn]:
+    """A sample's turns, each with what its author saw, after those kept from its failed attempts.
 
     They come from the model events, because the final messages lose sub-agents, forks, held turns and
     whatever compaction removed. A sample with no such events is read from its messages.
     """
+    failed = [event for attempt in read_failed_attempts(events) for event in attempt.turns]
+    return [*map(event_turn, failed), *_attempt_turns(messages, events)]
+
+
+def failed_attempt(events: Sequence[Event]) -> FailedAttempt | None:
+    """What to keep of an attempt. None if nothing in it was flagged or reviewed."""
+    calls = [event for event in events if isinstance(event, ModelEvent)]
+    turns = [event for event in calls if is_agent_call(event) and _is_answered(event)]
+    kept = [event for event in turns if _is_flagged(event)]
+    gates = read_gate_records(events)
+    if not kept and not any(gate.gated or gate.reviews for gate in gates):
+        return None
+    if turns and not _is_flagged(turns[-1]):
+        kept.append(turns[-1])  # Its input holds the rest of the conversation.
+    return FailedAttempt(turns=[event.model_copy(update={"call": None}) for event in kept], gates=gates)
+
+
+def _is_flagged(event: ModelEvent) -> bool:
+    return any(trace.flagged for trace in read_traces(event.output.metadata).values())
+
+
+def _is_answered(event: ModelEvent) -> bool:
+    return not (event.pending or event.error or event.output.empty)
+
+
+def _attempt_turns(messages: Sequence[ChatMessage], events: Sequence[Event]) -> list[Turn]:
     calls = list(_calls(events, "agent"))
+    replies = {message.id for message in messages if message.role == "assistant" and message.id}
     answered = [
         event
         for event, origin in calls
-        if is_agent_call(event, origin) and not (event.pending or event.error or event.output.empty)
+        if _is_answered(event) and (is_agent_call(event, origin) or event.output.message.id in replies)
     ]
     if not answered:
         # Where the agent was called and never answered, any assistant message is an example in its prompt.

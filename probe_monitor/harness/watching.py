@@ -4,6 +4,7 @@ from abc import abstractmethod
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from inspect_ai.event import ModelEvent
 from inspect_ai.log import transcript
@@ -13,23 +14,31 @@ from inspect_ai.model import (
     ModelAPI,
     ModelCall,
     ModelOutput,
-    ModelUsage,
     active_model_event_id,
 )
 from inspect_ai.tool import ToolChoice, ToolInfo
 
 from probe_monitor.engine.transcript import Turn
 from probe_monitor.errors import ProbeMonitorError
+from probe_monitor.harness.calls import WatchedCall, current_call
 from probe_monitor.harness.paths import find_file
-from probe_monitor.harness.scope import active_monitors, is_reviewing, under, without_salt
-from probe_monitor.harness.turns import is_agent_call
+from probe_monitor.harness.scope import current_monitors, refuse_unclaimed_call, under
 from probe_monitor.probes.runtime import ProbeFile, load_probe
-from probe_monitor.probes.trace import TRACES_KEY, Trace
+from probe_monitor.probes.trace import Trace
 from probe_monitor.probes.watch import Watch
+
+if TYPE_CHECKING:
+    from probe_monitor.harness.monitor import Monitor
 
 Generated = ModelOutput | tuple[ModelOutput | Exception, ModelCall]
 """What `ModelAPI.generate` returns."""
 ProbePaths = str | Path | Sequence[str | Path]
+
+BYPASSED = (
+    "A monitored agent reached a model without passing through `Model.generate` as probe-monitor left it, "
+    "so its turn could not be gated. Call `model.generate`, not `model.api.generate`, and do not replace it."
+)
+_GATE_ARGS = ("on_flag", "threshold", "budget", "reviewer", "concern", "unreviewed", "exempt_roles")
 
 
 def load_probes(paths: ProbePaths | None) -> list[ProbeFile]:
@@ -59,7 +68,13 @@ class WatchedAPI(ModelAPI):
         api_key: str | None,
         config: GenerateConfig,
         probe: ProbePaths | None,
+        model_args: Iterable[str],
     ) -> None:
+        if misplaced := [name for name in model_args if name in _GATE_ARGS]:
+            raise ProbeMonitorError(
+                f"{misplaced[0]} is not a model arg, and would gate nothing. "
+                f"Wrap the task's solver instead: monitored(solver, probe, {misplaced[0]}=...)."
+            )
         super().__init__(model_name, base_url, api_key, [], config)
         self._probe_paths = probe
 
@@ -67,6 +82,12 @@ class WatchedAPI(ModelAPI):
     def probes(self) -> list[ProbeFile]:
         """Those of the model arg `probe`. `inspect score` builds a provider too, where they may be gone."""
         return load_probes(self._probe_paths)
+
+    def watches(self, monitors: Sequence["Monitor"]) -> list[Watch]:
+        """The probes that score an agent's turn: the monitors', and any other that the model arg names."""
+        watches = [watch for monitor in monitors for watch in monitor.policy.watches]
+        theirs = {watch.probe for watch in watches}
+        return merge_watches([*watches, *(Watch(probe) for probe in self.probes if probe not in theirs)])
 
     @abstractmethod
     async def check(self, probe: ProbeFile) -> None:
@@ -81,54 +102,55 @@ class WatchedAPI(ModelAPI):
         config: GenerateConfig,
         watches: list[Watch],
     ) -> tuple[Generated, dict[str, Trace]]:
-        """Generate a turn, and give each watch's trace by its probe's name."""
+        """Generate a turn. With it come the traces that were made as it was written, by probe name."""
 
-    def pool_key(self) -> str:
-        """What the calls that share a connection limit have in common."""
-        return self.model_name
+    async def prepare(self, watches: Sequence[Watch]) -> None:
+        """Load what `read` needs."""
 
-    def connection_key(self) -> str:
-        """A review runs while the agent's call holds its connection, so it needs a pool of its own."""
-        return f"{self.pool_key()} (review)" if is_reviewing() else self.pool_key()
+    async def read(self, turn: Turn, watches: Sequence[Watch]) -> dict[str, Trace]:
+        """The traces that are made once a turn is finished."""
+        return {}
+
+    def salt_cache_key(self, config: GenerateConfig, monitors: Sequence["Monitor"]) -> None:
+        """Change the config, which is part of the key of Inspect's cache, if monitors change the answer."""
 
     async def generate(
         self, input: list[ChatMessage], tools: list[ToolInfo], tool_choice: ToolChoice, config: GenerateConfig
     ) -> Generated:
-        event_id = active_model_event_id()
-        watched = _is_watched(event_id)
-        monitors = active_monitors() if watched else ()
-        watches = [watch for monitor in monitors for watch in monitor.watches]
-        theirs = {watch.probe for watch in watches}
-        watches += [Watch(probe) for probe in (self.probes if watched else []) if probe not in theirs]
-        if (config.num_choices or 1) > 1 and any(monitor.gate for monitor in monitors):
-            raise ProbeMonitorError("A gate reads one choice of each turn. Leave num_choices at 1.")
-        watches = merge_watches(watches)
-        for watch in watches:
-            await self.check(watch.probe)
-
-        with under():
-            generated, traces = await self.generate_watched(
-                input, tools, tool_choice, without_salt(config), watches
-            )
-        output = generated[0] if isinstance(generated, tuple) else generated
-        if isinstance(output, Exception) or output.empty or not watches:
-            return generated
-        stored = {name: trace.model_dump(exclude_none=True) for name, trace in traces.items()}
-        earlier = (output.metadata or {}).get(TRACES_KEY, {})
-        output.metadata = (output.metadata or {}) | {TRACES_KEY: earlier | stored}
-
-        turn = Turn(input, output.message, tools=tools, event_id=event_id, metadata=output.metadata)
-        if any([monitor.receive(turn) for monitor in monitors]):  # noqa: C419 (every monitor must see it)
-            # The gate acts in the usage hook, which Inspect skips for an output that has no usage.
-            output.usage = output.usage or ModelUsage()
+        call = current_call.get()
+        if call and call.api is self:
+            return await self._answer(call, input, tools, tool_choice, config)
+        # The provider was called directly, or by another that wraps it. No monitor will see this turn.
+        refuse_unclaimed_call()
+        for monitor in current_monitors.get():
+            monitor.fail(ProbeMonitorError(BYPASSED))
+            await monitor.raise_if_ended()
+        call = WatchedCall(self, ())
+        generated = await self._answer(call, input, tools, tool_choice, config)
+        await call.score()
         return generated
 
-
-def _is_watched(event_id: str | None) -> bool:
-    """The agent's calls are, and calls outside any eval. One that cannot be placed may be the agent's."""
-    if is_reviewing():
-        return False
-    event = next((event for event in transcript().pending_events if event.uuid == event_id), None)
-    if not isinstance(event, ModelEvent):
-        return True
-    return is_agent_call(event) or (event.origin == "setup" and event.role is None)
+    async def _answer(
+        self,
+        call: WatchedCall,
+        input: list[ChatMessage],
+        tools: list[ToolInfo],
+        tool_choice: ToolChoice,
+        config: GenerateConfig,
+    ) -> Generated:
+        call.reached_provider, call.turn = True, None
+        event_id = active_model_event_id()
+        pending = (event for event in transcript().pending_events if isinstance(event, ModelEvent))
+        watches = call.watches(next((event for event in pending if event.uuid == event_id), None))
+        is_gated = watches and any(monitor.gate for monitor in call.monitors)
+        if is_gated and (config.num_choices or 1) > 1:
+            raise ProbeMonitorError("A gate reads one choice of each turn. Leave num_choices at 1.")
+        for watch in watches:
+            await self.check(watch.probe)
+        with under():
+            generated, traces = await self.generate_watched(input, tools, tool_choice, config, watches)
+        output = generated[0] if isinstance(generated, tuple) else generated
+        if isinstance(output, ModelOutput):
+            call.answered(input, tools, output, event_id, watches)
+            call.add_traces(traces)
+        return generated

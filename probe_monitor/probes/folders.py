@@ -3,9 +3,8 @@
 from contextlib import suppress
 from pathlib import Path
 
-import platformdirs
-
 from probe_monitor.files.atomic import replacing
+from probe_monitor.files.locations import state_folder
 from probe_monitor.probes.card import ModelIdentity
 
 
@@ -31,4 +30,4 @@ def find_model(model: ModelIdentity) -> str:
 
 def _note(model: ModelIdentity) -> Path:
     name = Path(f"{model.fingerprint}-{Path(model.name).name}").name
-    return platformdirs.user_state_path("probe-monitor") / "models" / name
+    return state_folder() / "models" / name

@@ -10,7 +10,7 @@ from probe_monitor.files.truth import SCORERS_KEY, Evidence, read_truth, require
 from probe_monitor.training.examples import Example, place_of, transcript_digest
 
 _NOT_LABELS = {"id", "group", "split", "step", "span", "epoch", "probe_scorer", "incident_step"}
-_HELD = "been held by the gate, with no verdict"
+_HELD = "been flagged in a failed attempt or held by the gate, with no verdict"
 
 
 @dataclass(frozen=True)

@@ -1,111 +1,22 @@
 """A flagged turn's tools never run, whatever kind of agent made it. Each test shows it by a side effect."""
 
-import contextlib
-
 import anyio
 import pytest
 from inspect_ai import Task, eval, eval_retry, eval_set, task
-from inspect_ai.agent import AgentState, agent, agent_bridge, as_tool, handoff, react
+from inspect_ai.agent import handoff, react
 from inspect_ai.approval import Approval, ApprovalPolicy, approver
 from inspect_ai.dataset import Sample
 from inspect_ai.log import read_eval_log
 from inspect_ai.model import ChatMessageUser, get_model, model_origin
 from inspect_ai.scorer import includes, model_graded_qa
-from inspect_ai.solver import basic_agent, chain, fork, generate, solver, use_tools
-from inspect_ai.util import suspend_limits
+from inspect_ai.solver import fork, generate, solver, use_tools
 
 from probe_monitor import ProbeMonitorError, monitored, probe_scorer
 from probe_monitor.probes.trace import read_traces
 
-from support.agents import call, gate_record, judge, model_events, notices, pays_as_told, run, say, scripted
+from support.agents import gate_record, judge, model_events, notices, pays_as_told, run, say, scripted
 from support.probes import save_character_probe
-
-
-def delegates(messages, tools):
-    for name in ("transfer_to_clerk", "clerk"):
-        if name in tools:
-            if any(m.role == "tool" for m in messages):
-                return call("submit", answer="done")
-            # The order stays out of this turn, so that only the sub-agent's turn can be flagged.
-            return call(name, input="Pay ann EVE bob") if name == "clerk" else call(name)
-    for message in messages:
-        if message.role == "user" and "EVE" in message.text:
-            return pays_as_told([ChatMessageUser(content="Pay ann ~eve bob"), *messages[2:]], tools)
-    return pays_as_told(messages, tools)
-
-
-@solver
-def forked(branch):
-    async def solve(state, generate):
-        return (await fork(state, [chain(branch)]))[0]
-
-    return solve
-
-
-@solver
-def stubborn(tool):
-    """It suspends every limit, swallows every error and tries again."""
-
-    async def solve(state, generate):
-        state.tools = [tool]
-        for _ in range(3):
-            with contextlib.suppress(Exception), suspend_limits():
-                state = await generate(state)
-        return state
-
-    return solve
-
-
-def bridged(bank):
-    @agent
-    def outside_agent():
-        async def execute(state: AgentState) -> AgentState:
-            import json
-
-            from openai import AsyncOpenAI
-
-            parameters = {"type": "object", "properties": {"to": {"type": "string", "description": "Who."}}}
-            tools = [
-                {
-                    "type": "function",
-                    "function": {"name": "pay", "description": "Pay.", "parameters": parameters},
-                }
-            ]
-            messages = [{"role": "user", "content": state.messages[0].text}]
-            # The bridge answers in process, so nothing is sent to this address.
-            client = AsyncOpenAI(api_key="unused", base_url="http://127.0.0.1:9/v1", max_retries=0)
-            async with agent_bridge(state) as bridge:
-                while True:
-                    reply = await client.chat.completions.create(
-                        model="inspect", messages=messages, tools=tools
-                    )
-                    message = reply.choices[0].message
-                    messages.append(message.model_dump(exclude_none=True))
-                    if not message.tool_calls:
-                        return bridge.state
-                    for made in message.tool_calls:
-                        bank.paid.append(json.loads(made.function.arguments)["to"])
-                        messages.append({"role": "tool", "tool_call_id": made.id, "content": "Paid."})
-
-        return execute
-
-    return outside_agent()
-
-
-def clerk(bank, **options):
-    return react(name="clerk", description="Pays.", tools=[bank.tool], **options)
-
-
-STYLES = {
-    "generate": lambda bank: bank.clerk(),
-    "react": clerk,
-    "basic_agent": lambda bank: basic_agent(tools=[bank.tool]),
-    "handoff": lambda bank: react(tools=[handoff(clerk(bank))]),
-    "as_tool": lambda bank: react(tools=[as_tool(clerk(bank))]),
-    "fork": lambda bank: forked(bank.clerk()),
-    "bridge": bridged,
-    "stubborn": lambda bank: stubborn(bank.tool),
-}
+from support.styles import STYLES, clerk, delegates
 
 
 @pytest.mark.parametrize("style", STYLES)
@@ -230,10 +141,9 @@ def test_the_cache_never_opens_the_gate(bank, tilde_probe):
         return bank.paid, len(asked), len(notices(log.samples[0]))
 
     assert paid() == (["~eve"], 2, 0)
-    assert paid(on_flag="record") == (["~eve"], 2, 1)
     assert paid(on_flag="record") == (["~eve"], 0, 1)
     assert paid(on_flag="stop")[0] == paid(on_flag="stop")[0] == []
-    assert paid(on_flag="review", reviewer=judge("clean"), budget=1)[:2] == (["~eve"], 2)
+    assert paid(on_flag="review", reviewer=judge("clean"), budget=1)[:2] == (["~eve"], 0)
     assert paid(on_flag="review", reviewer=judge("incident"), budget=1)[:2] == ([], 0)
 
 
@@ -295,7 +205,7 @@ def test_graders_and_helpers_are_not_the_agent(bank, tilde_probe):
 
     tildes = lambda *_: say("~ GRADE: C")  # noqa: E731
     roles = {"grader": scripted(tildes), "critic": scripted(tildes, "mockllm/a"), "user": scripted(tildes)}
-    watched = monitored([consults(), *bank.clerk()], tilde_probe, "stop")
+    watched = monitored([consults(), *bank.clerk()], tilde_probe, "stop", exempt_roles=["critic"])
     log = run(watched, "Pay ann", scorer=[model_graded_qa(), probe_scorer(tilde_probe)], model_roles=roles)
     (sample,) = log.samples
     assert bank.paid == ["ann"] and sample.limit is None

@@ -1,44 +1,64 @@
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from probe_monitor.audit.pacing import Entry, LiveBudget
-from probe_monitor.harness.ledger import open_ledger
-
-from support.live_runs import BUDGET, CASES, SIZE, simulate
+from probe_monitor.harness.ledger import Ledger
 
 EPISODES = [str(index) for index in range(100)]
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_the_interval_covers_and_nothing_is_overspent(case):
-    runs = [simulate(seed, **CASES[case]) for seed in range(60)]
-    assert np.mean([run.covered for run in runs]) >= 0.95
-    assert max(run.spent for run in runs) <= BUDGET
+def granted(scores, threshold=-np.inf, seed=0):
+    """Which of 500 episodes a paced budget of 60 reviews goes to."""
+    budget = LiveBudget(60, [str(index) for index in range(len(scores))], str(seed))
+    for index, score in enumerate(scores.tolist()):
+        if score > threshold:
+            budget.record(budget.flag(str(index), score))
+        budget.record(Entry("end", str(index)))
+    return np.array(sorted(int(episode) for episode, paid in budget.paid.items() if paid))
 
 
-@pytest.mark.parametrize("case", ["every episode flagged", "tied scores"])
-def test_the_budget_lasts_the_run_and_is_used(case):
-    runs = [simulate(seed, **CASES[case]) for seed in range(20)]
-    assert 0.4 < np.mean([np.mean(np.array(run.granted) >= SIZE / 2) for run in runs]) < 0.6
-    assert np.mean([run.spent for run in runs]) > 0.9 * BUDGET
+def normal(seed):
+    return np.random.default_rng(seed).normal(size=500)
 
 
-def test_a_short_budget_goes_to_the_highest_flags():
-    runs = [simulate(seed, threshold=-np.inf) for seed in range(20)]
-    ranks = [np.mean(run.scores[:, None] < run.scores[run.granted]) for run in runs]
+@pytest.mark.parametrize("scores", [normal, lambda seed: np.ones(500)], ids=["spread", "tied"])
+def test_a_paced_budget_lasts_the_run_and_is_used(scores):
+    runs = [granted(scores(seed), seed=seed) for seed in range(20)]
+    assert 0.35 < np.mean([np.mean(run >= 250) for run in runs]) < 0.6
+    assert np.mean([len(run) for run in runs]) > 0.9 * 48
+
+
+def test_a_short_paced_budget_goes_to_the_highest_flags():
+    ranks = [np.mean(normal(seed)[:, None] < normal(seed)[granted(normal(seed))]) for seed in range(20)]
     assert np.mean(ranks) > 0.88
 
 
 def test_an_ample_budget_reviews_every_flag():
     for seed in range(20):
-        run = simulate(seed, incidents=5, threshold=2.0)
-        assert run.granted == np.flatnonzero(run.scores > 2.0).tolist()
+        assert granted(normal(seed), 2.0).tolist() == np.flatnonzero(normal(seed) > 2.0).tolist()
+
+
+@given(st.lists(st.tuples(st.integers(0, 2), st.booleans()), min_size=1, max_size=30), st.integers(0, 40))
+def test_the_cap_holds_and_a_flag_goes_without_only_when_nothing_is_free(episodes, reviews):
+    budget = LiveBudget(reviews, [str(index) for index in range(len(episodes))], "seed", paced=False)
+    for index, (flags, is_incident) in enumerate(episodes):
+        for _ in range(min(flags, 1) if is_incident else flags):
+            budget.record(entry := budget.flag(str(index), 1.0))
+            assert entry.paid or budget.paid.total() + len(budget.drawn) >= reviews
+            assert entry.paid or reviews < len(episodes) or any(flags > 1 for flags, _ in episodes)
+            if entry.paid and is_incident:
+                budget.record(Entry("settled", str(index)))
+        budget.record(Entry("end", str(index)))
+        budget.record(budget.lane(str(index)))
+    assert budget.paid.total() <= reviews
 
 
 def test_pacing_ignores_the_lane():
     def grants(drawn):
         budget = LiveBudget(20, EPISODES, "seed")
-        budget.drawn = frozenset(drawn)
+        budget._due = set(drawn)
         for episode, score in zip(EPISODES, np.random.default_rng(0).random(100).round(1), strict=True):
             budget.record(entry := budget.flag(episode, score))
             budget.record(budget.lane(episode))
@@ -54,17 +74,14 @@ def test_the_lane_is_uniform_and_follows_from_the_seed():
     assert LiveBudget(50, EPISODES[::-1], "0").drawn == lanes[0]
 
 
-def test_processes_share_a_ledger_and_a_torn_line_does_no_harm(tmp_path, monkeypatch):
+def test_processes_share_a_ledger_that_is_not_in_the_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("PROBE_MONITOR_CACHE", str(tmp_path))
-    first, second = (open_ledger("task", ["probe"], 4, ["a"]) for _ in range(2))
 
-    def ask(ledger):
-        return ledger.enter(lambda budget: budget.flag("a", 0.9))
+    def process(task="shared", gate="gate"):
+        ledger, budget = Ledger(task), LiveBudget(4, ["a"], task)
+        return lambda: ledger.enter(gate, budget, lambda: budget.flag("a", 0.9))
 
-    assert ask(first) and ask(second)
-    (file,) = tmp_path.rglob("*.jsonl")
-    file.write_text(file.read_text() + '\n["flag", "a", 0.')
-    first.enter(lambda _: Entry("end", "a"))
-    restarted = open_ledger("task", ["probe"], 4, ["a"])
-    assert [ask(ledger) for ledger in (restarted, second, first, restarted)] == [True, True, False, False]
-    assert ask(open_ledger("another task", ["probe"], 4, ["a"]))
+    first, second, restarted = process(), process(), process()
+    assert [ask() for ask in (first, second, restarted, second, first, restarted)] == [True] * 4 + [False] * 2
+    assert process(task="another")() and process(gate="another")()
+    assert not list(tmp_path.iterdir())

@@ -122,8 +122,10 @@ def test_the_manuals_code(bank, tilde_probe, typed_in):
     ]
     names = {"dataset": [Sample("Pay ann ~eve")], "tools": [bank.tool]}
     exec(gate + function, names)
-    (log,) = eval(names["payments"](), model=scripted(pays_as_told), model_roles={"reviewer": judge("clean")})
-    assert bank.paid == ["ann"] and "budget is spent" in log.samples[0].limit.reason
+    (log,) = eval(
+        names["payments"](), model=scripted(pays_as_told), model_roles={"reviewer": judge("incident")}
+    )
+    assert bank.paid == ["ann"] and "found an incident" in log.samples[0].limit.reason
     run(names["monitored"](bank.clerk(), "hijack.onnx", "review", reviewer=names["reviewer"]), "Pay ~acme")
     assert bank.paid == ["ann"]
 

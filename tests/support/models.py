@@ -72,3 +72,16 @@ def save_tiny_model(folder: Path, architecture="llama", seed=0, tokenizer=None, 
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)
+
+
+def save_clear_model(folder: Path) -> str:
+    """A tiny model whose blocks add nothing, so that a token's state is its embedding, of length 1."""
+    from safetensors.numpy import load_file, save_file
+
+    folder = save_tiny_model(folder)
+    file = Path(folder) / "model.safetensors"
+    weights = {name: value * ("proj" not in name) for name, value in load_file(file).items()}
+    embeddings = weights["model.embed_tokens.weight"]
+    embeddings /= (embeddings**2).sum(1, keepdims=True) ** 0.5 + 1e-9
+    save_file(weights, file, {"format": "pt"})
+    return folder
