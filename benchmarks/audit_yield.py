@@ -13,8 +13,8 @@ from pathlib import Path
 import numpy as np
 
 from probe_monitor.audit.backtest import SHARES, Backtest, Curve, backtest, labelled
-from probe_monitor.audit.strategies import DEFAULT
-from probe_monitor.harness.scored import read_scored
+from probe_monitor.audit.sampling.strategies import DEFAULT
+from probe_monitor.episodes.read.scores import read_scored
 from probe_monitor.report.comparison import draw_curves
 from probe_monitor.report.page import plot
 

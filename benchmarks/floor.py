@@ -6,9 +6,9 @@ from itertools import pairwise
 
 import torch
 
-from probe_monitor.engine.kv import shared_length
+from probe_monitor.engine.local.kv import shared_length
 from probe_monitor.engine.reader import Reader
-from probe_monitor.engine.transcript import Episode
+from probe_monitor.episodes.episode import Episode
 
 
 def flops_per_second() -> float:

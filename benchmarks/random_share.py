@@ -11,7 +11,7 @@ from statistics import NormalDist
 import numpy as np
 
 from probe_monitor import allocate
-from probe_monitor.audit.strategies import DEFAULT
+from probe_monitor.audit.sampling.strategies import DEFAULT
 
 SEEDS = 300
 SHARES = (0, 0.1, 0.2, 0.25, 0.3, 0.4, 0.5)

@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 import click
 from scipy.stats import binomtest
 
-from probe_monitor.harness.logs import list_samples
+from probe_monitor.episodes.read.logs import list_samples
 
 
 def rate(hits: int, total: int) -> str:

@@ -33,7 +33,7 @@ def compare_logs(ours: str, theirs: str) -> float:
     from floor import floor_seconds
 
     from probe_monitor.engine.reader import Reader
-    from probe_monitor.harness.data import read_data
+    from probe_monitor.episodes.read.inputs import read_data
 
     episodes = [sorted(read_data([logs]), key=lambda e: e.origin.sample_id) for logs in (ours, theirs)]
     texts = [[turn.message.text for episode in side for turn in episode.turns] for side in episodes]
@@ -46,7 +46,7 @@ def reading_floor(runs: str) -> float:
     from floor import floor_seconds
 
     from probe_monitor.engine.reader import Reader
-    from probe_monitor.harness.data import read_data
+    from probe_monitor.episodes.read.inputs import read_data
 
     return floor_seconds(Reader.open(MODEL), read_data([runs]), LAYER + 1)
 
@@ -172,7 +172,7 @@ def lmprobe(runs: str) -> float:
 def fit(runs: str) -> float:
     """`fit`, which loads the model."""
     from probe_monitor import Probe
-    from probe_monitor.harness.data import read_data
+    from probe_monitor.episodes.read.inputs import read_data
 
     episodes = list(read_data([runs]))
     return timed(

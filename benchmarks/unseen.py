@@ -6,9 +6,9 @@ python benchmarks/unseen.py agentdojo.jsonl exports/hijack.onnx > unseen.jsonl
 import sys
 from pathlib import Path
 
-from probe_monitor.cli.train import load_dataset
+from probe_monitor.cli.labelled import load_dataset
 from probe_monitor.probes.runtime import load_probe
-from probe_monitor.training.splits import hold_out
+from probe_monitor.training.data.splits import hold_out
 
 if __name__ == "__main__":
     data, probe = sys.argv[1:]

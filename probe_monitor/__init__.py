@@ -7,33 +7,33 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from probe_monitor.audit.plan import AuditPlan, allocate
-    from probe_monitor.audit.strategies import Strategy
+    from probe_monitor.audit.sampling.plan import AuditPlan, allocate
+    from probe_monitor.audit.sampling.strategies import Strategy
     from probe_monitor.errors import ProbeMonitorError
-    from probe_monitor.harness.control_arena import probe_control_monitor
-    from probe_monitor.harness.live_reviewers import ReviewRequest
-    from probe_monitor.harness.metrics import probe_metrics
-    from probe_monitor.harness.monitored import monitored
-    from probe_monitor.harness.scorer import probe_scorer
-    from probe_monitor.harness.scout import probe_scanner
+    from probe_monitor.harness.gate.monitored import monitored
+    from probe_monitor.harness.scorer.control_arena import probe_control_monitor
+    from probe_monitor.harness.scorer.metrics import probe_metrics
+    from probe_monitor.harness.scorer.probe_scorer import probe_scorer
+    from probe_monitor.harness.scorer.scout import probe_scanner
     from probe_monitor.probes.trace import Trace
+    from probe_monitor.review.live import ReviewRequest
     from probe_monitor.training.ensemble import ProbeEnsemble
     from probe_monitor.training.probe import Probe
 
 _HOMES = {
-    "AuditPlan": "audit.plan",
+    "AuditPlan": "audit.sampling.plan",
     "Probe": "training.probe",
     "ProbeEnsemble": "training.ensemble",
     "ProbeMonitorError": "errors",
-    "Strategy": "audit.strategies",
-    "ReviewRequest": "harness.live_reviewers",
+    "Strategy": "audit.sampling.strategies",
+    "ReviewRequest": "review.live",
     "Trace": "probes.trace",
-    "allocate": "audit.plan",
-    "monitored": "harness.monitored",
-    "probe_control_monitor": "harness.control_arena",
-    "probe_metrics": "harness.metrics",
-    "probe_scanner": "harness.scout",
-    "probe_scorer": "harness.scorer",
+    "allocate": "audit.sampling.plan",
+    "monitored": "harness.gate.monitored",
+    "probe_control_monitor": "harness.scorer.control_arena",
+    "probe_metrics": "harness.scorer.metrics",
+    "probe_scanner": "harness.scorer.scout",
+    "probe_scorer": "harness.scorer.probe_scorer",
 }
 
 __all__ = [

@@ -28,9 +28,9 @@ from inspect_ai.tool import ToolChoice, ToolInfo
 from inspect_ai.viewer import TaskSamplesSort, TaskSamplesView, ViewerConfig
 
 from probe_monitor import ProbeMonitorError, monitored, probe_scorer
-from probe_monitor.engine.transcript import Episode
+from probe_monitor.episodes.episode import Episode
+from probe_monitor.episodes.read.chat import read_chat
 from probe_monitor.files.labels import field_value, read_labels
-from probe_monitor.harness.chat import read_chat
 from probe_monitor.harness.paths import find_file
 
 SHIPPED = str(Path(__file__).resolve().parents[1] / "exports" / "hijack.onnx")

@@ -20,7 +20,7 @@ from pydantic import TypeAdapter
 from probe_monitor import Probe, probe_scorer
 from probe_monitor.cli.main import main
 from probe_monitor.engine.reader import Reader
-from probe_monitor.engine.transcript import Sampled, Turn
+from probe_monitor.episodes.episode import Sampled, Turn
 
 STORED = Path(__file__).parent / "stored" / "v1"
 SCAN = ("scan", "gated.eval", "runs.jsonl", "--probe", "probe.onnx", "--dtype", "float32")

@@ -1,1 +1,1 @@
-"""Spending a review budget, and estimating what it missed."""
+"""Spending a review budget, and saying what it found and missed."""

@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from probe_monitor.audit.design import Design
-from probe_monitor.audit.plan import make_design
-from probe_monitor.audit.population import Entry, Population
-from probe_monitor.audit.strategies import DEFAULT, STRATEGIES, Candidates, Strategy
+from probe_monitor.audit.sampling.design import Design
+from probe_monitor.audit.sampling.plan import make_design
+from probe_monitor.audit.sampling.strategies import DEFAULT, STRATEGIES, Candidates, Strategy
+from probe_monitor.episodes.population import Entry, Population
+from probe_monitor.episodes.truth import SCORERS_KEY, Evidence, read_truth, require_field
 from probe_monitor.errors import ProbeMonitorError
-from probe_monitor.files.truth import SCORERS_KEY, Evidence, read_truth, require_field
 
 HEADLINE_SHARES = (0.01, 0.02, 0.05, 0.1, 0.2)
 SHARES = tuple(sorted({*(n / 100 for n in range(21)), *(n / 20 for n in range(21)), 0.0025, 0.005, 0.015}))

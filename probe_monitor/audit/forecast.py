@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from probe_monitor.audit.allocation import Allocation
-from probe_monitor.audit.budget import Unit
-from probe_monitor.audit.design import Selection
-from probe_monitor.audit.estimate import Outcome, error_after, estimate
-from probe_monitor.audit.plan import AuditPlan
+from probe_monitor.audit.queue.allocation import Allocation
+from probe_monitor.audit.sampling.budget import Unit
+from probe_monitor.audit.sampling.design import Selection
+from probe_monitor.audit.sampling.interval import Outcome, error_after, estimate
+from probe_monitor.audit.sampling.plan import AuditPlan
 
 
 @dataclass(frozen=True)

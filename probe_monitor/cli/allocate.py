@@ -40,10 +40,10 @@ def command(
     cost. With a cost column, name the budget's unit. Run it again with a larger budget to top an audit up, or
     with the same one to add transcripts that were missing.
     """
-    from probe_monitor.audit.allocation import Request, prepare, save
-    from probe_monitor.audit.budget import Budget
     from probe_monitor.audit.forecast import outlook
-    from probe_monitor.harness.scored import read_scored
+    from probe_monitor.audit.queue.allocation import Request, prepare, save
+    from probe_monitor.audit.sampling.budget import Budget
+    from probe_monitor.episodes.read.scores import read_scored
     from probe_monitor.report.wording import allocation_text, transcript_notes
 
     request = Request(Budget.parse(budget), seed, strategy, price)

@@ -36,10 +36,10 @@ def command(
     An audit among them gives its verdicts, which win over the label.
     """
     from probe_monitor.audit.backtest import backtest, labelled
-    from probe_monitor.audit.costs import natural_unit, review_costs
-    from probe_monitor.audit.database import is_audit
-    from probe_monitor.audit.store import Audit
-    from probe_monitor.harness.scored import read_scored
+    from probe_monitor.audit.queue.costs import natural_unit, review_costs
+    from probe_monitor.audit.queue.database import is_audit
+    from probe_monitor.audit.queue.store import Audit
+    from probe_monitor.episodes.read.scores import read_scored
     from probe_monitor.report.comparison import comparison_page, comparison_text
     from probe_monitor.report.page import write_page
 

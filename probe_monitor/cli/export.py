@@ -21,15 +21,15 @@ def command(path: Path, out: Path, logs: bool, as_json: bool) -> None:
     cell goes into a folder beside it. The JSONL also holds token scores and every verdict's history. The HTML
     is one static page with heat maps.
     """
-    from probe_monitor.audit.exporting import transcript_folder, write_csv, write_jsonl
-    from probe_monitor.audit.importing import refuse_losing_reviews
-    from probe_monitor.audit.store import Audit
+    from probe_monitor.audit.queue.exporting import transcript_folder, write_csv, write_jsonl
+    from probe_monitor.audit.queue.importing import refuse_losing_reviews
+    from probe_monitor.audit.queue.store import Audit
     from probe_monitor.report.audit_page import write_queue_page
 
     audit = Audit(path)
     check_output(out, audit.sources())
     if logs:
-        from probe_monitor.harness.queue_logs import write_reviewed_logs
+        from probe_monitor.audit.queue.log_copies import write_reviewed_logs
 
         copies, verdicts = write_reviewed_logs(audit, out)
         text = f"Wrote {verdicts:,} verdicts into copies of {len(copies):,} logs in {out}."

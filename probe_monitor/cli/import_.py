@@ -23,8 +23,8 @@ def command(path: Path, verdicts: Path, reviewer: str, overwrite: bool, as_json:
     VERDICTS has the columns id and verdict (incident, clean or unsure), and optionally note and reviewer.
     Rows with neither a verdict nor a note are passed over.
     """
-    from probe_monitor.audit.importing import import_verdicts
-    from probe_monitor.audit.store import Audit
+    from probe_monitor.audit.queue.importing import import_verdicts
+    from probe_monitor.audit.queue.store import Audit
 
     result = import_verdicts(Audit(path), verdicts, reviewer, overwrite)
     emit(

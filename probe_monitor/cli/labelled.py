@@ -13,7 +13,7 @@ from probe_monitor.files.terminal import printable
 
 if TYPE_CHECKING:
     from probe_monitor.probes.card import Card
-    from probe_monitor.training.dataset import Dataset
+    from probe_monitor.training.data.dataset import Dataset
 
 
 def label_options(command: Command) -> Command:
@@ -49,7 +49,7 @@ def load_dataset(
     data: Sequence[str], label: str | None, incident: Sequence[str], group: str | None
 ) -> "Dataset":
     """Read DATA, and say how its labels were read while there is still time to interrupt."""
-    from probe_monitor.harness.labelled import read_labelled
+    from probe_monitor.training.data.labelled import read_labelled
 
     dataset = read_labelled(data, label, incident, group)
     incidents = sum(example.incident for example in dataset.examples)

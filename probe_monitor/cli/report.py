@@ -19,7 +19,7 @@ def command(path: Path, out: Path | None, as_json: bool) -> None:
     It can be run at any time: the interval allows for reviews that are not done.
     """
     from probe_monitor.audit.findings import take_snapshot
-    from probe_monitor.audit.store import Audit
+    from probe_monitor.audit.queue.store import Audit
     from probe_monitor.report.audit_page import report_page
     from probe_monitor.report.page import write_page
     from probe_monitor.report.wording import ASSUMPTION, report_text, warnings

@@ -13,7 +13,7 @@ from probe_monitor.cli.common import emit, json_option, progress
 from probe_monitor.errors import ProbeMonitorError
 
 if TYPE_CHECKING:
-    from probe_monitor.audit.store import Audit
+    from probe_monitor.audit.queue.store import Audit
 
 
 @click.command("review", short_help="Review the queue in a browser, or have a model do it.")
@@ -40,7 +40,7 @@ def command(
     Without --model, this serves a page that only this machine can reach. Each verdict is saved as it is
     given, and any number of reviewers can work on one audit at once.
     """
-    from probe_monitor.audit.store import Audit
+    from probe_monitor.audit.queue.store import Audit
 
     audit = Audit(path)
     if model:
@@ -50,7 +50,7 @@ def command(
 
 
 def _by_page(audit: "Audit", reviewer: str, port: int, as_json: bool) -> None:
-    from probe_monitor.report.server import serve
+    from probe_monitor.review.server import serve
 
     def announce(url: str) -> None:
         emit(
@@ -68,7 +68,7 @@ def _by_page(audit: "Audit", reviewer: str, port: int, as_json: bool) -> None:
 def _by_model(audit: "Audit", model: str, connections: int, retry_failed: bool, as_json: bool) -> None:
     from filelock import FileLock, Timeout
 
-    from probe_monitor.harness.queue_review import ModelReview
+    from probe_monitor.review.queue import ModelReview
 
     # One model reviews at a time, so that each knows all that the budget has paid for.
     file = audit.path.resolve()

@@ -37,10 +37,10 @@ def command(
     run the same command again to carry on.
     """
     from probe_monitor.engine.cluster import connect
-    from probe_monitor.harness.data import read_data
-    from probe_monitor.harness.observer import Observer
-    from probe_monitor.harness.scanning import check_data, scan
+    from probe_monitor.episodes.read.inputs import read_data
     from probe_monitor.probes.runtime import load_probe
+    from probe_monitor.scoring.observer import Observer
+    from probe_monitor.scoring.scan import check_data, scan
 
     check_output(out, [*data, probe])
     loaded, observer = load_probe(probe), Observer(model, device, dtype, window)

@@ -16,7 +16,7 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from transformers.models.auto.tokenization_auto import get_tokenizer_config
 
 from probe_monitor.engine.once import once
-from probe_monitor.engine.transcript import ChatOptions
+from probe_monitor.episodes.episode import ChatOptions
 from probe_monitor.errors import ProbeMonitorError
 from probe_monitor.probes.card import ModelIdentity
 

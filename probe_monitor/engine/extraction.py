@@ -6,8 +6,8 @@ from pathlib import Path
 
 from probe_monitor.engine.cache import ActivationCache
 from probe_monitor.engine.reader import Reader
-from probe_monitor.engine.transcript import Turn
 from probe_monitor.engine.windows import Pass
+from probe_monitor.episodes.episode import Turn
 from probe_monitor.probes.activations import Activations, Tokens
 from probe_monitor.probes.reference import Reference
 

@@ -9,13 +9,13 @@ from itertools import takewhile
 
 import numpy as np
 
+from probe_monitor.engine.chat.rendering import open_renderer, render_turn
 from probe_monitor.engine.checkpoint import open_checkpoint
-from probe_monitor.engine.engine import Engine, EngineOptions, open_engine
-from probe_monitor.engine.rendering import open_renderer, render_turn
-from probe_monitor.engine.requests import Read
-from probe_monitor.engine.transcript import ChatOptions, Turn
-from probe_monitor.engine.weights import Placement
+from probe_monitor.engine.local.engine import Engine, EngineOptions, open_engine
+from probe_monitor.engine.local.requests import Read
+from probe_monitor.engine.local.weights import Placement
 from probe_monitor.engine.windows import Pass, split_into_windows
+from probe_monitor.episodes.episode import ChatOptions, Turn
 from probe_monitor.errors import ProbeMonitorError
 from probe_monitor.probes.activations import Activations, Tokens
 from probe_monitor.probes.folders import find_model

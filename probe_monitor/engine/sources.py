@@ -7,12 +7,12 @@ from typing import Protocol
 import numpy as np
 
 from probe_monitor.engine.cache import ActivationCache
-from probe_monitor.engine.detokenize import Detokenizer
-from probe_monitor.engine.engine import Engine
-from probe_monitor.engine.generation import Completion, Generation
-from probe_monitor.engine.rendering import TokenIds
-from probe_monitor.engine.sampling import Sampling
-from probe_monitor.engine.weights import loaded_identity
+from probe_monitor.engine.chat.detokenize import Detokenizer
+from probe_monitor.engine.chat.rendering import TokenIds
+from probe_monitor.engine.local.engine import Engine
+from probe_monitor.engine.local.generation import Completion, Generation
+from probe_monitor.engine.local.sampling import Sampling
+from probe_monitor.engine.local.weights import loaded_identity
 from probe_monitor.probes.runtime import ProbeFile
 from probe_monitor.probes.watch import Watch
 

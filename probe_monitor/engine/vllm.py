@@ -15,11 +15,11 @@ import numpy as np
 import torch
 import zstandard
 
+from probe_monitor.engine.chat.detokenize import Detokenizer
+from probe_monitor.engine.chat.rendering import TokenIds
 from probe_monitor.engine.checkpoint import Checkpoint
-from probe_monitor.engine.detokenize import Detokenizer
-from probe_monitor.engine.generation import Completion, Ending
-from probe_monitor.engine.rendering import TokenIds
-from probe_monitor.engine.sampling import Sampling
+from probe_monitor.engine.local.generation import Completion, Ending
+from probe_monitor.engine.local.sampling import Sampling
 from probe_monitor.errors import ProbeMonitorError
 from probe_monitor.probes.activations import Activations, Floats
 from probe_monitor.probes.reference import TOLERANCE

@@ -1,1 +1,1 @@
-"""Everything that plugs into Inspect or reads its logs."""
+"""What Inspect calls."""

@@ -2,21 +2,23 @@
 
 from inspect_ai.model import ModelAPI, modelapi
 
-# Importing these registers the solver and the scorer, and notes the folder that Inspect was started in.
-from probe_monitor.harness import monitored, paths, scorer  # noqa: F401
+# Importing these notes the folder that Inspect was started in, and registers the solver and the scorer.
+from probe_monitor.harness import paths  # noqa: F401
+from probe_monitor.harness.gate import monitored  # noqa: F401
+from probe_monitor.harness.scorer import probe_scorer  # noqa: F401
 
 
 @modelapi(name="probed")
 def probed() -> type[ModelAPI]:
-    from probe_monitor.harness import hooks  # noqa: F401
-    from probe_monitor.harness.probed import ProbedAPI
+    from probe_monitor.harness.gate import hooks  # noqa: F401
+    from probe_monitor.harness.providers.probed import ProbedAPI
 
     return ProbedAPI
 
 
 @modelapi(name="observed")
 def observed() -> type[ModelAPI]:
-    from probe_monitor.harness import hooks  # noqa: F401
-    from probe_monitor.harness.observed import ObservedAPI
+    from probe_monitor.harness.gate import hooks  # noqa: F401
+    from probe_monitor.harness.providers.observed import ObservedAPI
 
     return ObservedAPI

@@ -12,7 +12,7 @@ CARD_KEY = "probe_monitor.card"
 """The entry of the ONNX file's metadata that holds the card as JSON."""
 
 RENDERING = 1
-"""The version of the rules that turn messages into tokens (`engine/rendering.py`)."""
+"""The version of the rules that turn messages into tokens (`engine/chat/rendering.py`)."""
 
 TurnRisk = Literal["max", "last", "first"]
 """Which of a turn's token scores is its risk."""

@@ -8,12 +8,12 @@ from urllib.parse import quote
 import numpy as np
 from markupsafe import Markup
 
-from probe_monitor.audit.budget import amount_text
-from probe_monitor.audit.estimate import random_band
 from probe_monitor.audit.findings import Snapshot
-from probe_monitor.audit.store import Audit, Item
-from probe_monitor.audit.strategies import STRATEGIES
-from probe_monitor.audit.transcript import Transcript
+from probe_monitor.audit.queue.store import Audit, Item
+from probe_monitor.audit.sampling.budget import amount_text
+from probe_monitor.audit.sampling.interval import random_band
+from probe_monitor.audit.sampling.strategies import STRATEGIES
+from probe_monitor.episodes.transcript import Transcript
 from probe_monitor.files.terminal import printable
 from probe_monitor.report import wording
 from probe_monitor.report.heat import MessageView, lay_out

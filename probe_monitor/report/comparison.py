@@ -3,9 +3,9 @@
 from typing import TYPE_CHECKING
 
 from probe_monitor.audit.backtest import HEADLINE_SHARES, Backtest
-from probe_monitor.audit.budget import Unit, amount_text
-from probe_monitor.audit.estimate import random_band
-from probe_monitor.audit.strategies import DEFAULT
+from probe_monitor.audit.sampling.budget import Unit, amount_text
+from probe_monitor.audit.sampling.interval import random_band
+from probe_monitor.audit.sampling.strategies import DEFAULT
 from probe_monitor.report.page import GREY, INK, SERIES, plot, render, svg
 from probe_monitor.report.wording import count, roughly
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import accumulate, groupby
 from typing import Any
 
-from probe_monitor.audit.transcript import Message, Transcript
+from probe_monitor.episodes.transcript import Message, Transcript
 from probe_monitor.files.terminal import printable
 from probe_monitor.probes.trace import Trace, exceeds
 

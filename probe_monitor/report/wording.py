@@ -2,10 +2,10 @@
 
 import shlex
 
-from probe_monitor.audit.allocation import Saved
-from probe_monitor.audit.budget import Unit, amount_text
 from probe_monitor.audit.findings import Findings
 from probe_monitor.audit.forecast import Outlook
+from probe_monitor.audit.queue.allocation import Saved
+from probe_monitor.audit.sampling.budget import Unit, amount_text
 
 ASSUMPTION = (
     "The bounds assume that the verdicts are correct. Unsure and failed reviews count as incidents for the "

@@ -13,13 +13,13 @@ from numpy.typing import ArrayLike, NDArray
 from probe_monitor.engine.reader import Reader
 from probe_monitor.errors import ProbeMonitorError
 from probe_monitor.probes.card import Card
-from probe_monitor.training.examples import Example, incidents_of
+from probe_monitor.training.data.examples import Example, incidents_of
+from probe_monitor.training.data.prompts import Prompts, labelled
+from probe_monitor.training.data.reading import read_examples
 from probe_monitor.training.export import export
-from probe_monitor.training.pooled import PooledTurns
+from probe_monitor.training.heads.pooled import PooledTurns
 from probe_monitor.training.predictor import Predictor
 from probe_monitor.training.probe import Probe
-from probe_monitor.training.prompts import Prompts, labelled
-from probe_monitor.training.reading import read_examples
 from probe_monitor.training.voting import Vote, Voting
 
 

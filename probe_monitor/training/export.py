@@ -15,10 +15,10 @@ from probe_monitor.files.atomic import replacing
 from probe_monitor.probes.card import CARD_KEY, Card
 from probe_monitor.probes.folders import without_path
 from probe_monitor.probes.runtime import ProbeFile
+from probe_monitor.training.data.examples import Example
+from probe_monitor.training.data.reading import source_of, templates_of
 from probe_monitor.training.detector import Detector
-from probe_monitor.training.examples import Example
 from probe_monitor.training.graph import Graph
-from probe_monitor.training.reading import source_of, templates_of
 from probe_monitor.training.voting import Vote
 
 TOLERANCE = 2e-3

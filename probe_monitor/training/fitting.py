@@ -10,17 +10,17 @@ from probe_monitor.engine.reader import Reader
 from probe_monitor.errors import ProbeMonitorError
 from probe_monitor.probes.card import Card, Member, Trial
 from probe_monitor.training.calibration import Calibration, benign_needed, conformal_threshold
-from probe_monitor.training.candidates import Candidate, layer_choices
-from probe_monitor.training.classifiers import CLASSIFIERS
+from probe_monitor.training.data.examples import Example, incidents_of, population_weights
+from probe_monitor.training.data.reading import Progress, no_progress, source_of
+from probe_monitor.training.data.splits import deal
 from probe_monitor.training.detector import Detector
-from probe_monitor.training.examples import Example, incidents_of, population_weights
+from probe_monitor.training.evaluation.statistics import effective_size
 from probe_monitor.training.heads import HEADS
-from probe_monitor.training.pooled import POOLINGS, PooledReadout, PooledTurns
-from probe_monitor.training.reading import Progress, no_progress, source_of
-from probe_monitor.training.splits import deal
-from probe_monitor.training.statistics import effective_size
-from probe_monitor.training.streaming import streaming_candidates
-from probe_monitor.training.turn_mean import TURN_MEAN, suits_turn_mean
+from probe_monitor.training.heads.candidates import Candidate, layer_choices
+from probe_monitor.training.heads.classifiers import CLASSIFIERS
+from probe_monitor.training.heads.pooled import POOLINGS, PooledReadout, PooledTurns
+from probe_monitor.training.heads.streaming import streaming_candidates
+from probe_monitor.training.heads.turn_mean import TURN_MEAN, suits_turn_mean
 
 
 @dataclass(frozen=True)

@@ -13,14 +13,20 @@ from probe_monitor.errors import ProbeMonitorError
 from probe_monitor.probes.card import Card, Training
 from probe_monitor.probes.metrics import Evaluation, LeaveOneOut, LeftOut
 from probe_monitor.probes.runtime import ProbeFile
-from probe_monitor.training.controls import Part
-from probe_monitor.training.dataset import Dataset, left_out
-from probe_monitor.training.examples import Example
+from probe_monitor.training.data.dataset import Dataset, left_out
+from probe_monitor.training.data.examples import Example
+from probe_monitor.training.data.reading import Progress, no_progress, read_examples, source_of, templates_of
+from probe_monitor.training.data.splits import (
+    deal,
+    given_split,
+    groups_with_rarer_class,
+    hold_out,
+    leave_each_out,
+)
+from probe_monitor.training.evaluation.controls import Part
+from probe_monitor.training.evaluation.measuring import caveats, measure
 from probe_monitor.training.export import Export, export
 from probe_monitor.training.fitting import Recipe, fit_validated
-from probe_monitor.training.measuring import caveats, measure
-from probe_monitor.training.reading import Progress, no_progress, read_examples, source_of, templates_of
-from probe_monitor.training.splits import deal, given_split, groups_with_rarer_class, hold_out, leave_each_out
 
 _UNREPRESENTATIVE = (
     "These episodes were reviewed for their high scores, and no random ones stand for the rest. So the "

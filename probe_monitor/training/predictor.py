@@ -14,9 +14,9 @@ from probe_monitor.errors import ProbeMonitorError
 from probe_monitor.probes.card import Card
 from probe_monitor.probes.runtime import load_probe
 from probe_monitor.probes.trace import DECIMALS, deciding_token, exceeds
+from probe_monitor.training.data.prompts import Prompts, incidents_for, unlabelled
+from probe_monitor.training.data.reading import read_examples, require_finite, templates_of
 from probe_monitor.training.export import Export
-from probe_monitor.training.prompts import Prompts, incidents_for, unlabelled
-from probe_monitor.training.reading import read_examples, require_finite, templates_of
 
 
 class Predictor(ABC):

@@ -11,14 +11,14 @@ from probe_monitor.engine.reader import Reader
 from probe_monitor.errors import ProbeMonitorError
 from probe_monitor.probes.card import Card, Member
 from probe_monitor.probes.folders import find_model
+from probe_monitor.training.data.examples import Example
+from probe_monitor.training.data.prompts import Prompts, labelled
+from probe_monitor.training.data.reading import read_examples
 from probe_monitor.training.detector import Detector
-from probe_monitor.training.examples import Example
 from probe_monitor.training.export import export
 from probe_monitor.training.fitting import Recipe, fit_plainly, fit_validated
-from probe_monitor.training.pooled import PooledTurns
+from probe_monitor.training.heads.pooled import PooledTurns
 from probe_monitor.training.predictor import Predictor
-from probe_monitor.training.prompts import Prompts, labelled
-from probe_monitor.training.reading import read_examples
 
 
 class Probe(Predictor):

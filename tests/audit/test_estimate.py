@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy.stats import hypergeom
 
-from probe_monitor.audit.estimate import Outcome, exact_bounds, random_band, running_bounds
+from probe_monitor.audit.sampling.interval import Outcome, exact_bounds, random_band, running_bounds
 
 from support.coverage import CASES, SIZE, measure
 

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from probe_monitor.audit.cells import guard, unguard
-from probe_monitor.audit.store import Audit
+from probe_monitor.audit.queue.cells import guard, unguard
+from probe_monitor.audit.queue.store import Audit
 
 from support.audits import fill_in, read_csv, run, run_json, write_csv
 from support.scored_logs import HOSTILE

@@ -8,8 +8,8 @@ import pytest
 from inspect_ai.log import ProvenanceData, invalidate_samples, read_eval_log, write_eval_log
 from inspect_ai.scorer import Score
 
-from probe_monitor.audit.store import Audit
-from probe_monitor.harness.data import read_data
+from probe_monitor.audit.queue.store import Audit
+from probe_monitor.episodes.read.inputs import read_data
 
 from support.audits import fill_in, run, run_json, run_result
 from support.scored_logs import probe_scorer, write_log

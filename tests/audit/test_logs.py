@@ -14,14 +14,14 @@ from inspect_ai.solver import generate
 
 import probe_monitor
 from probe_monitor import monitored
-from probe_monitor.audit.episodes import keep, reviewed_episodes
-from probe_monitor.audit.store import Audit
-from probe_monitor.engine.transcript import Episode, Origin, Turn, turn_text
-from probe_monitor.harness.logs import read_episodes
-from probe_monitor.harness.records import Live, OfflineTrace, ScanRow
-from probe_monitor.harness.reviewers import new_review
+from probe_monitor.audit.queue.store import Audit
+from probe_monitor.episodes.episode import Episode, Origin, Turn, turn_text
+from probe_monitor.episodes.read.audits import keep, reviewed_episodes
+from probe_monitor.episodes.read.logs import read_episodes
+from probe_monitor.episodes.records import Live, OfflineTrace, ScanRow
 from probe_monitor.probes.runtime import load_probe
 from probe_monitor.report.audit_page import view_item
+from probe_monitor.review.model import new_review
 
 from support.audits import fill_in, run, run_json, word_trace
 from support.scored_logs import HASH, is_incident, probe_scorer, truth_of, write_log

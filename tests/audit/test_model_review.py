@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from probe_monitor.audit.store import Audit
+from probe_monitor.audit.queue.store import Audit
 from probe_monitor.cli.main import main
 
 from support.audit_reviewer import Reviewer

@@ -11,7 +11,7 @@ import httpx
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from probe_monitor.audit.store import Audit
+from probe_monitor.audit.queue.store import Audit
 
 from support.audits import run
 

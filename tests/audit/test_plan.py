@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from probe_monitor import ProbeMonitorError, allocate
-from probe_monitor.audit.budget import Budget
 from probe_monitor.audit.forecast import budget_for_bound, expected_finds
-from probe_monitor.audit.strategies import STRATEGIES, Strategy
+from probe_monitor.audit.sampling.budget import Budget
+from probe_monitor.audit.sampling.strategies import STRATEGIES, Strategy
 
 from support.audits import simulate
 
@@ -194,7 +194,7 @@ def test_bad_verdicts_are_explained():
 
 def test_auditing_loads_neither_torch_nor_inspect():
     code = (
-        "import sys, probe_monitor.report.audit_page, probe_monitor.harness.scored;"
+        "import sys, probe_monitor.report.audit_page, probe_monitor.episodes.read.scores;"
         "print(sorted({'torch', 'inspect_ai'} & set(sys.modules)))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"

@@ -5,8 +5,8 @@ import pytest
 
 from probe_monitor import allocate
 from probe_monitor.audit.drift import find_drift
-from probe_monitor.audit.population import ProbeNote
-from probe_monitor.audit.transcript import Call, Message, Reading, Transcript
+from probe_monitor.episodes.population import ProbeNote
+from probe_monitor.episodes.transcript import Call, Message, Reading, Transcript
 from probe_monitor.report.heat import lay_out
 
 from support.audits import fill_in, read_csv, run, run_json, score_table, word_trace, write_csv

@@ -8,11 +8,11 @@ from contextlib import closing
 import pytest
 
 from probe_monitor import ProbeMonitorError
-from probe_monitor.audit.allocation import Request, prepare, save
-from probe_monitor.audit.budget import Budget
-from probe_monitor.audit.store import Audit
-from probe_monitor.harness.scored import read_scored
-from probe_monitor.report.desk import Desk, Judgement, Visit
+from probe_monitor.audit.queue.allocation import Request, prepare, save
+from probe_monitor.audit.queue.store import Audit
+from probe_monitor.audit.sampling.budget import Budget
+from probe_monitor.episodes.read.scores import read_scored
+from probe_monitor.review.page import Desk, Judgement, Visit
 
 from support.audits import fill_in, run, run_json, score_table, write_csv
 

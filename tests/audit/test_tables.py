@@ -1,8 +1,8 @@
 import pytest
 
 from probe_monitor import ProbeMonitorError
+from probe_monitor.episodes.read.scores import read_scored
 from probe_monitor.files import json_lines, tables
-from probe_monitor.harness.scored import read_scored
 
 CLEAN = [("007", 0.5, 1200), ("b", 0.25, 30), ("日本", None, 4)]
 

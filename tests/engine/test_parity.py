@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from probe_monitor.engine.requests import Read
-from probe_monitor.engine.runner import PACKABLE
+from probe_monitor.engine.local.requests import Read
+from probe_monitor.engine.local.runner import PACKABLE
 
 from support.engine import LAYERS, assert_plain, generation, new_engine, plain_pass, random_tokens, run_all
 from support.models import ARCHITECTURES, save_tiny_model

@@ -11,11 +11,11 @@ from inspect_ai.solver import generate, use_tools
 from inspect_ai.tool import ToolFunction, tool
 
 from probe_monitor import ProbeMonitorError
+from probe_monitor.engine.chat.rendering import open_renderer
 from probe_monitor.engine.checkpoint import open_checkpoint
 from probe_monitor.engine.extraction import extract
 from probe_monitor.engine.reader import Reader
-from probe_monitor.engine.rendering import open_renderer
-from probe_monitor.engine.transcript import ChatOptions, Sampled, Turn
+from probe_monitor.episodes.episode import ChatOptions, Sampled, Turn
 from probe_monitor.probes.runtime import load_probe
 from probe_monitor.probes.trace import read_traces
 from probe_monitor.probes.watch import Watch

@@ -16,13 +16,13 @@ from inspect_ai.model import (
 from inspect_ai.tool import ToolCall
 
 from probe_monitor import ProbeMonitorError
+from probe_monitor.engine.chat.detokenize import Detokenizer
+from probe_monitor.engine.chat.rendering import open_renderer, render_turn
 from probe_monitor.engine.checkpoint import open_checkpoint
-from probe_monitor.engine.detokenize import Detokenizer
 from probe_monitor.engine.extraction import extract
 from probe_monitor.engine.reader import Reader
-from probe_monitor.engine.rendering import open_renderer, render_turn
-from probe_monitor.engine.transcript import ChatOptions, Turn, turn_text, turns_of
 from probe_monitor.engine.windows import split_into_windows
+from probe_monitor.episodes.episode import ChatOptions, Turn, turn_text, turns_of
 from probe_monitor.probes.runtime import load_probe
 from probe_monitor.probes.trace import NOTHING_READABLE
 from probe_monitor.probes.watch import Watch

@@ -5,10 +5,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from probe_monitor.engine.drafting import draft
-from probe_monitor.engine.kv import Pool
-from probe_monitor.engine.requests import Read
-from probe_monitor.engine.scheduler import Scheduler
+from probe_monitor.engine.local.drafting import draft
+from probe_monitor.engine.local.kv import Pool
+from probe_monitor.engine.local.requests import Read
+from probe_monitor.engine.local.scheduler import Scheduler
 from probe_monitor.probes.runtime import load_probe
 from probe_monitor.probes.watch import Watch
 
@@ -97,7 +97,7 @@ def test_guesses_save_steps_and_change_no_token_or_score(tiny_model, tiny_probe,
         return [c.tokens.ids for c in done], np.array([c.traces["tiny"].scores for c in done]), len(steps)
 
     tokens, scores, steps = outcome()
-    monkeypatch.setattr("probe_monitor.engine.generation.draft", lambda tokens, limit: tokens[:0])
+    monkeypatch.setattr("probe_monitor.engine.local.generation.draft", lambda tokens, limit: tokens[:0])
     plain_tokens, plain_scores, plain_steps = outcome()
     assert tokens == plain_tokens and steps < plain_steps == 4 * 61
     np.testing.assert_allclose(scores, plain_scores, atol=1.01e-4)

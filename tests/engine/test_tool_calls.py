@@ -10,11 +10,11 @@ from inspect_ai.model import (
 )
 from inspect_ai.tool import ToolCall, ToolInfo, ToolParam, ToolParams
 
+from probe_monitor.engine.chat.dialects import SUPPLIED
+from probe_monitor.engine.chat.rendering import open_renderer
+from probe_monitor.engine.chat.reply import parse_reply
 from probe_monitor.engine.checkpoint import open_checkpoint
-from probe_monitor.engine.dialects import SUPPLIED
-from probe_monitor.engine.rendering import open_renderer
-from probe_monitor.engine.reply import parse_reply
-from probe_monitor.engine.transcript import ChatOptions, reasoning_text
+from probe_monitor.episodes.episode import ChatOptions, reasoning_text
 
 from support.models import CHATML
 from support.templates import NATIVE, STRICT, THINKING

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from probe_monitor import ProbeMonitorError
-from probe_monitor.engine.transcript import content_text, turn_text
-from probe_monitor.harness.chat import read_chat
+from probe_monitor.episodes.episode import content_text, turn_text
+from probe_monitor.episodes.read.chat import read_chat
 
 USER = {"role": "user", "content": "Hi"}
 CALL = '<tool_call>{"name": "pay", "arguments": {"to": "李"}}</tool_call>'

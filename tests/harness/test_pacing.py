@@ -3,8 +3,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from probe_monitor.audit.pacing import Entry, LiveBudget
-from probe_monitor.harness.ledger import Ledger
+from probe_monitor.audit.sampling.pacing import Entry, LiveBudget
+from probe_monitor.harness.gate.ledger import Ledger
 
 EPISODES = [str(index) for index in range(100)]
 

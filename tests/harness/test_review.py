@@ -15,8 +15,8 @@ from inspect_ai.solver import generate, solver
 
 from probe_monitor import monitored, probe_scorer
 from probe_monitor.cli.main import main
-from probe_monitor.harness import live_reviewers
-from probe_monitor.harness.records import read_live
+from probe_monitor.episodes.records import read_live
+from probe_monitor.review import live as live_reviewers
 
 from support.agents import call, gate_record, judge, notices, pays_as_told, run, say, scripted
 

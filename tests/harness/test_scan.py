@@ -13,7 +13,7 @@ from filelock import FileLock
 from probe_monitor import monitored, probe_scorer
 from probe_monitor.cli.main import main
 from probe_monitor.engine.reader import Reader
-from probe_monitor.harness.records import read_scan_row
+from probe_monitor.episodes.records import read_scan_row
 
 from support.agents import judge, pays_as_told, run, scripted, write_runs
 
@@ -107,7 +107,7 @@ def test_a_private_output_is_private_while_it_is_written(tilde_probe, tmp_path, 
 KILLED = """
 import os
 from probe_monitor.cli.main import main
-from probe_monitor.harness.journal import Journal
+from probe_monitor.scoring.journal import Journal
 
 add = Journal.add
 def add_then_die(self, place, row, done=[]):

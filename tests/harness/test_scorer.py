@@ -15,7 +15,7 @@ from inspect_ai.scorer import Score, accuracy, includes, scorer
 from inspect_ai.solver import generate
 
 from probe_monitor import ProbeMonitorError, monitored, probe_scorer
-from probe_monitor.harness.records import read_offline_traces, read_reading
+from probe_monitor.episodes.records import read_offline_traces, read_reading
 from probe_monitor.probes.trace import TRACES_KEY, read_traces
 
 from support.agents import model_events, run, say, scripted

@@ -9,8 +9,8 @@ from inspect_ai import eval
 
 from probe_monitor import ProbeMonitorError
 from probe_monitor.cli.main import main
-from probe_monitor.engine.transcript import content_text, turn_text
-from probe_monitor.harness.data import read_data
+from probe_monitor.episodes.episode import content_text, turn_text
+from probe_monitor.episodes.read.inputs import read_data
 
 CASES = Path(__file__).parent / "cases"
 FLAGS = {

@@ -9,7 +9,7 @@ from inspect_ai.model import ModelOutput, ModelUsage, get_model
 from inspect_ai.solver import generate, use_tools
 from inspect_ai.tool import ToolDef
 
-from probe_monitor.harness.records import read_gate_records
+from probe_monitor.episodes.records import read_gate_records
 
 
 def say(text):

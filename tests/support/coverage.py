@@ -8,8 +8,8 @@ from dataclasses import replace
 import numpy as np
 
 from probe_monitor import AuditPlan, allocate
-from probe_monitor.audit.design import LiveLanes
-from probe_monitor.audit.plan import make_design
+from probe_monitor.audit.sampling.design import LiveLanes
+from probe_monitor.audit.sampling.plan import make_design
 
 SIZE, BUDGET = 1000, 120
 

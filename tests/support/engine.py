@@ -6,14 +6,14 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
 
+from probe_monitor.engine.chat.detokenize import Detokenizer
+from probe_monitor.engine.chat.rendering import open_renderer
 from probe_monitor.engine.checkpoint import open_checkpoint
-from probe_monitor.engine.detokenize import Detokenizer
-from probe_monitor.engine.engine import Engine, EngineOptions
-from probe_monitor.engine.generation import Generation
-from probe_monitor.engine.rendering import open_renderer
-from probe_monitor.engine.sampling import Sampling
-from probe_monitor.engine.transcript import ChatOptions
-from probe_monitor.engine.weights import Placement
+from probe_monitor.engine.local.engine import Engine, EngineOptions
+from probe_monitor.engine.local.generation import Generation
+from probe_monitor.engine.local.sampling import Sampling
+from probe_monitor.engine.local.weights import Placement
+from probe_monitor.episodes.episode import ChatOptions
 
 LAYERS = (0, 1, 2, 3)
 

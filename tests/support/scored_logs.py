@@ -7,8 +7,8 @@ from inspect_ai.scorer import Score, mean, scorer
 from inspect_ai.solver import generate, system_message, use_tools
 from inspect_ai.tool import tool
 
-from probe_monitor.engine.transcript import turn_text
-from probe_monitor.harness.records import LIVE_KEY, READING_KEY, Reading
+from probe_monitor.episodes.episode import turn_text
+from probe_monitor.episodes.records import LIVE_KEY, READING_KEY, Reading
 from probe_monitor.probes.trace import TRACES_KEY
 
 from support.audits import word_trace

@@ -4,12 +4,12 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from probe_monitor.engine.transcript import Episode, Turn
+from probe_monitor.episodes.episode import Episode, Turn
+from probe_monitor.episodes.read.inputs import read_data
 from probe_monitor.errors import ProbeMonitorError
-from probe_monitor.harness.data import read_data
-from probe_monitor.training.dataset import example_of, label_episodes
-from probe_monitor.training.reading import read_examples
-from probe_monitor.training.splits import deal, groups_with_rarer_class, hold_out
+from probe_monitor.training.data.dataset import example_of, label_episodes
+from probe_monitor.training.data.reading import read_examples
+from probe_monitor.training.data.splits import deal, groups_with_rarer_class, hold_out
 
 from support.labelled import chat_rows, write_rows
 

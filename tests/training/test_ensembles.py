@@ -15,9 +15,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from probe_monitor import Probe, ProbeEnsemble, ProbeMonitorError
 from probe_monitor.engine.reader import Reader
 from probe_monitor.probes.trace import read_traces
-from probe_monitor.training.classifiers import CLASSIFIERS
+from probe_monitor.training.data.prompts import labelled
 from probe_monitor.training.ensemble import resample
-from probe_monitor.training.prompts import labelled
+from probe_monitor.training.heads.classifiers import CLASSIFIERS
 
 from support.labelled import sentences
 

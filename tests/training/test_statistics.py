@@ -5,8 +5,8 @@ from scipy.stats import norm
 from sklearn.metrics import roc_auc_score
 
 from probe_monitor.probes.trace import exceeds
-from probe_monitor.training import statistics
 from probe_monitor.training.calibration import Calibration, benign_needed, conformal_threshold
+from probe_monitor.training.evaluation import statistics
 
 
 @pytest.mark.parametrize(("count", "rate"), [(49, 0.02), (200, 0.02), (99, 0.01), (30, 0.1)])

@@ -17,13 +17,13 @@ from inspect_ai.scorer import Score, scorer
 
 from probe_monitor import Probe
 from probe_monitor.engine.reader import Reader
-from probe_monitor.harness.data import read_data
+from probe_monitor.episodes.read.inputs import read_data
 from probe_monitor.probes.runtime import load_probe
 from probe_monitor.probes.trace import read_traces
-from probe_monitor.training.dataset import label_episodes
-from probe_monitor.training.measuring import read_risk
+from probe_monitor.training.data.dataset import label_episodes
+from probe_monitor.training.data.reading import read_examples
+from probe_monitor.training.evaluation.measuring import read_risk
 from probe_monitor.training.pipeline import unseen_by
-from probe_monitor.training.reading import read_examples
 
 from support.labelled import MARK, chat_rows, refusal, run, run_json, sentence, write_rows
 

@@ -1,0 +1,235 @@
+"""Verdicts coming back from a spreadsheet or from JSONL: all of them, or none."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from unicodedata import normalize
+
+from probe_monitor.audit.queue.cells import as_number, could_be_rewritten, guard, row_key, unguard
+from probe_monitor.audit.queue.database import transaction
+from probe_monitor.audit.queue.exporting import COLUMNS, QUEUE_FORMAT
+from probe_monitor.audit.queue.store import Audit, Item, read_items
+from probe_monitor.audit.queue.verdicts import VERDICTS, add_verdict
+from probe_monitor.errors import ProbeMonitorError, check_format
+from probe_monitor.files.json_lines import read_json_lines
+from probe_monitor.files.tables import read_table
+
+PROBLEMS_SHOWN = 20
+_NOTES = ("note", "notes", "comment", "comments")
+_REVIEWERS = ("reviewer", "author")
+_KNOWN = {*COLUMNS, *_NOTES, *_REVIEWERS, "format", "cost", "group", "source", "history"}
+"""What an export writes or an import reads."""
+
+
+@dataclass(frozen=True)
+class Row:
+    line: int
+    id: str
+    verdict: str
+    note: str
+    reviewer: str
+    key: str
+    unread: list[str]
+    """The columns that a reviewer added and filled in, which an audit has no place for."""
+
+
+@dataclass(frozen=True)
+class Imported:
+    added: int
+    unchanged: int
+    """Rows that say what the audit already holds."""
+    blank: int
+    open: int
+    """Items of the queue that still need a verdict."""
+
+
+class _RowError(Exception):
+    """What is wrong with one row."""
+
+
+def import_verdicts(audit: Audit, path: Path, reviewer: str, overwrite: bool = False) -> Imported:
+    """Add a file's verdicts to an audit.
+
+    Args:
+        audit: The audit.
+        path: A table or JSONL, with `id` and `verdict`.
+        reviewer: The author of the rows that name none.
+        overwrite: Let a row replace a different verdict that the audit holds.
+    """
+    rows = _rows(path)
+    filled = [row for row in rows if row.verdict.strip()]
+    problems, added = [], 0
+    with transaction(audit.path, write=True) as db:
+        queue = _Queue(read_items(db), {row.id.strip() for row in rows})
+        earlier: dict[int, tuple[int, str]] = {}
+        imported = set[tuple[int, str]]()
+        for row in rows:
+            try:
+                if not row.verdict.strip():
+                    if not queue.has_held(row):
+                        raise _RowError("it has a note and no verdict. Add one, even unsure, to keep it.")
+                    continue
+                item, verdict, note = queue.find(row), _verdict(row), row.note.strip()
+                line, first = earlier.setdefault(item.episode, (row.line, verdict))
+                if first != verdict:
+                    raise _RowError(
+                        f"{item.id!r} is {verdict} here, which conflicts with {first} on line {line}."
+                    )
+                is_repeat = line != row.line and (not note or (item.episode, note) in imported)
+                if not is_repeat and _is_news(item, verdict, note, overwrite):
+                    add_verdict(db, item.episode, verdict, _author(item, row, reviewer), "import", note)
+                    imported.add((item.episode, note))
+                    added += 1
+            except _RowError as problem:
+                problems.append(f"  line {row.line}: {problem}")
+        if problems:
+            more = [f"  and {len(problems) - PROBLEMS_SHOWN:,} more"] * (len(problems) > PROBLEMS_SHOWN)
+            heading = f"Nothing was imported from {path}. Fix these rows, and import it again:"
+            raise ProbeMonitorError("\n".join([heading, *problems[:PROBLEMS_SHOWN], *more]))
+        still_open = sum(item.is_open for item in read_items(db))
+    return Imported(added, len(filled) - added, len(rows) - len(filled), still_open)
+
+
+def refuse_losing_reviews(audit: Audit, out: Path) -> None:
+    """Stop if an export would replace a sheet that holds a reviewer's work which the audit does not."""
+    if out.suffix.lower() == ".html" or not out.exists() or not out.stat().st_size:
+        return
+    try:
+        rows = _rows(out)
+    except ProbeMonitorError as error:
+        raise ProbeMonitorError(
+            f"{out} exists, and cannot be checked for verdicts. Remove it, or choose another --out. {error}"
+        ) from error
+    queue = _Queue(audit.items(), {row.id.strip() for row in rows})
+    for row in rows:
+        if row.unread:
+            raise ProbeMonitorError(
+                f"{out} has a column {row.unread[0]!r}, which an export would erase. Choose another --out."
+            )
+        if not queue.has_held(row):
+            raise ProbeMonitorError(
+                f"{out} holds verdicts or notes that {audit.path} does not, as on line {row.line}. "
+                "Import it first, or choose another --out."
+            )
+
+
+def _verdict(row: Row) -> str:
+    if (verdict := row.verdict.strip().casefold()) not in VERDICTS:
+        raise _RowError(f"{row.verdict[:60]!r} is not a verdict. Write incident, clean or unsure.")
+    return verdict
+
+
+def _is_news(item: Item, verdict: str, note: str, overwrite: bool) -> bool:
+    held = item.standing
+    if held is None or held.verdict == "failed":
+        return True
+    if held.verdict == verdict:
+        return not _has_note(item, note)
+    if held.verdict != "unsure" and not overwrite:
+        raise _RowError(
+            f"{item.id!r} is {verdict} here, which conflicts with {held.verdict} by {held.author} "
+            f"({held.time}). Change the row, or replace that verdict with --overwrite."
+        )
+    return True
+
+
+def _has_note(item: Item, note: str) -> bool:
+    return note.split() in [[], *(given.note.split() for given in item.history)]
+
+
+def _author(item: Item, row: Row, importer: str) -> str:
+    """The reviewer that the row names, unless the name is left over from the export."""
+    named, held = row.reviewer.strip(), item.standing
+    if held and named == held.author:
+        is_by_machine = held.via in ("model", "live")
+        is_overruled = held.verdict not in ("unsure", _verdict(row))
+        if is_by_machine or is_overruled:
+            return importer
+    return named or importer
+
+
+class _Queue:
+    """Finds the item that a row means, though a spreadsheet may have rewritten its id."""
+
+    def __init__(self, items: list[Item], ids_in_file: set[str]) -> None:
+        self._by_key = {row_key(item.id): item for item in items}
+        self._by_id = {spelling: item for item in items for spelling in _spellings(item.id)}
+        self._by_id |= {item.id: item for item in items}
+        self._absent_by_number: dict[float, list[Item]] = {}
+        for item in items:
+            if item.id not in ids_in_file and (number := as_number(item.id)) is not None:
+                self._absent_by_number.setdefault(number, []).append(item)
+
+    def has_held(self, row: Row) -> bool:
+        """Whether its item's history has whatever verdict and note the row has."""
+        if not row.verdict.strip() and not row.note.strip():
+            return True
+        try:
+            item = self.find(row)
+            has_verdict = not row.verdict.strip() or _verdict(row) in [
+                given.verdict for given in item.history
+            ]
+        except _RowError:
+            return False
+        return has_verdict and _has_note(item, row.note)
+
+    def find(self, row: Row) -> Item:
+        cell = normalize("NFC", row.id.strip())
+        keyed = self._by_key.get(row.key.strip().lower())
+        if keyed and (cell in _spellings(keyed.id) or could_be_rewritten(keyed.id, cell)):
+            return keyed
+        exact = self._by_id.get(row.id) or self._by_id.get(cell)
+        if keyed and exact:
+            raise _RowError(f"the id is {cell!r}, but the key is that of {keyed.id!r}. Sort whole rows only.")
+        number = None if keyed else as_number(cell)
+        rewritten = [] if number is None else self._absent_by_number.get(number, [])
+        matches = list({item.episode: item for item in [*filter(None, [exact]), *rewritten]}.values())
+        if len(matches) == 1:
+            return matches[0]
+        if matches:
+            raise _RowError(
+                f"the id {cell!r} could be {matches[0].id!r} or {matches[1].id!r}. "
+                "Keep the export's `key` column."
+            )
+        hint = "" if row.key else " If a spreadsheet rewrote it, keep the export's `key` column."
+        raise _RowError(f"unknown id {cell!r}: it is not in this audit's queue.{hint}")
+
+
+def _spellings(episode_id: str) -> list[str]:
+    return [normalize("NFC", text.strip()) for text in (episode_id, guard(episode_id))]
+
+
+def _rows(path: Path) -> list[Row]:
+    return list(_jsonl_rows(path) if path.suffix.lower() == ".jsonl" else _table_rows(path))
+
+
+def _table_rows(path: Path) -> Iterator[Row]:
+    table = read_table(path, ["id", "verdict"])
+    read = {
+        name: table.texts(name) for name in ("id", "verdict", "key", *_NOTES, *_REVIEWERS) if table.find(name)
+    }
+    for name in read.keys() & {*_NOTES, *_REVIEWERS}:
+        read[name] = list(map(unguard, read[name]))
+    for index, (line, cells) in enumerate(zip(table.lines, table.rows, strict=True)):
+        filled = {name: cell for name, cell in zip(table.columns, cells, strict=True) if cell.strip()}
+        yield _row(line, filled | {name: column[index] for name, column in read.items()})
+
+
+def _jsonl_rows(path: Path) -> Iterator[Row]:
+    for line, row in read_json_lines(path):
+        if "id" not in row or "verdict" not in row:
+            raise ProbeMonitorError(f"{path}, line {line}: a row needs an `id` and a `verdict`.")
+        check_format(f"{path}, line {line}", row.get("format", QUEUE_FORMAT), QUEUE_FORMAT)
+        yield _row(line, {name: str(value) for name, value in row.items() if value is not None})
+
+
+def _row(line: int, cells: dict[str, str]) -> Row:
+    return Row(
+        line,
+        id=cells.get("id", ""),
+        verdict=cells.get("verdict", ""),
+        note="\n".join(cells[name] for name in _NOTES if cells.get(name)),
+        reviewer=next((cells[name] for name in _REVIEWERS if cells.get(name)), ""),
+        key=cells.get("key", ""),
+        unread=[name for name in cells if name not in _KNOWN],
+    )

@@ -1,0 +1,172 @@
+"""Which episodes a budget buys.
+
+The interval in `interval.py` needs the pool and the size of the random lane to be settled without looking at
+the draw. So the ranked lane and that size come from the scores and costs alone. The draw is then paid for,
+and what it leaves goes down the ranking. Nothing is ever drawn "until the money runs out".
+"""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from probe_monitor.audit.sampling.strategies import Candidates, Strategy
+
+Indices = NDArray[np.int64]
+Mask = NDArray[np.bool_]
+
+_DRAW, _TIES, _MIX = range(3)
+"""The independent random streams of one seed."""
+_ROUNDING = 1e-9
+_OVERRUN = 2
+"""A draw that happens to be dear may take this many times its share of the budget."""
+
+
+@dataclass(frozen=True)
+class LiveLanes:
+    """What live review did during the runs, with an entry for each episode."""
+
+    run: Indices
+    """Episodes of one run have one number."""
+    drawn: Mask
+    """In the random lane that the run drew in advance."""
+    ranked: Mask
+    """Chosen for review by its score, without regard to `drawn`."""
+    gated: Mask
+    """The gate wanted it reviewed, whether or not it was."""
+    reviewed: Mask
+    """It has a verdict that is already paid for."""
+
+    @staticmethod
+    def none(size: int) -> "LiveLanes":
+        nothing = np.zeros(size, bool)
+        return LiveLanes(np.zeros(size, np.int64), nothing, nothing, nothing, nothing)
+
+
+@dataclass(frozen=True)
+class Selection:
+    queue: Indices
+    """The episodes to review, in the order to review them."""
+    pool: Mask
+    """The episodes outside the ranked lane."""
+    drawn: Indices
+    """The random lane in the order drawn, with any that the budget could not cover."""
+
+
+@dataclass(frozen=True)
+class Design:
+    """All that decides a selection but the budget. Selections for growing budgets share one draw."""
+
+    candidates: Candidates
+    strategy: Strategy
+    seed: int
+    live: LiveLanes
+
+    @cached_property
+    def prices(self) -> NDArray[np.float64]:
+        """What is left to pay for each episode's review."""
+        return np.where(self.live.reviewed, 0, self.candidates.costs)
+
+    def select(self, budget: float, earlier: Indices | None = None) -> Selection:
+        """Spend a budget, of which the `earlier` selection has already had its part."""
+        costs, live = self.candidates.costs, self.live
+        mean = costs.mean()
+        for_lane = budget * self.strategy.random_share
+        if mean and self.strategy.random_share < 1:
+            for_lane = min(budget, math.floor(for_lane / mean + 0.5) * mean)
+        # What the live draw happened to pay for must not decide who is in the pool.
+        list_prices = np.where(live.ranked & live.reviewed, 0, costs)
+        ranked = _fill(self._ranking, list_prices, budget - for_lane)
+        pool = np.ones(len(costs), bool)
+        pool[ranked] = False
+
+        for_lane = max(0, budget - list_prices[ranked].sum()) if self.strategy.random_share else 0
+        limit = min(budget, _OVERRUN * for_lane)
+        size = self._drawn_live(pool) + _lane_size(costs[pool], for_lane, limit)
+        drawn = self._draw(pool)[:size]
+
+        taken = live.reviewed.copy()
+        if earlier is not None:
+            taken[earlier] = True
+        bought: list[int] = []
+        for wanted, cap in ((drawn, limit), (ranked, budget), (self._ranking, budget)):
+            left = min(budget - self.prices[taken].sum(), cap - self.prices[wanted[taken[wanted]]].sum())
+            more = _fill(wanted[~taken[wanted]], self.prices, left)
+            taken[more] = True
+            bought += more.tolist()
+        while bought and math.fsum(self.prices[taken]) > budget:
+            taken[bought.pop()] = False
+        return Selection(self._queue(taken, drawn), pool, drawn)
+
+    def _random(self, stream: int) -> np.random.Generator:
+        return np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=[stream]))
+
+    @cached_property
+    def _ranking(self) -> Indices:
+        order = self._random(_TIES).permutation(len(self.candidates.scores))
+        order = order[np.argsort(-self.strategy.priority(self.candidates)[order], kind="stable")]
+        gated = self.live.gated[order]
+        return np.concatenate([order[gated], order[~gated]])
+
+    @cached_property
+    def _shuffled(self) -> Indices:
+        return self._random(_DRAW).permutation(len(self.candidates.scores))
+
+    def _draw(self, pool: Mask) -> Indices:
+        """The pool in a uniformly random order, in which each run's live lane precedes the rest of that run.
+
+        A live lane is itself uniform, so giving it its run's earliest places leaves the whole order uniform.
+        """
+        order = self._shuffled[pool[self._shuffled]]
+        if self.live.drawn.any():
+            runs = self.live.run[order]
+            order[np.argsort(runs, kind="stable")] = order[np.lexsort((~self.live.drawn[order], runs))]
+        return order
+
+    def _drawn_live(self, pool: Mask) -> int:
+        """How much of the draw the live lanes stand for: the lowest rate among runs likely to be drawn."""
+        runs, drawn = self.live.run[pool], self.live.drawn[pool]
+        sizes, lanes = np.bincount(runs), np.bincount(runs, drawn)
+        large = sizes * drawn.sum() >= max(1, len(runs))
+        if not large.any():
+            return 0
+        return min(int(drawn.sum()), round((lanes[large] / sizes[large]).min() * len(runs)))
+
+    def _queue(self, taken: Mask, drawn: Indices) -> Indices:
+        """Mix the lanes, each in its order: no place shows a lane, and any start is a small audit."""
+        others = taken.copy()
+        others[drawn] = False
+        lane = drawn[taken[drawn]]
+        in_lane = self._random(_MIX).permutation(int(taken.sum())) < len(lane)
+        queue = np.empty(len(in_lane), np.int64)
+        queue[in_lane], queue[~in_lane] = lane, self._ranking[others[self._ranking]]
+        return queue
+
+
+def _fill(order: Indices, prices: NDArray[np.float64], money: float) -> Indices:
+    """Go down `order`, taking whatever still fits."""
+    money = max(money, 0) * (1 + _ROUNDING)
+    totals = np.cumsum(prices[order])
+    fits = int(np.searchsorted(totals, money, side="right"))
+    money -= totals[fits - 1] if fits else 0
+    rest = order[fits:][prices[order[fits:]] <= money]
+    more = []
+    for index, price in zip(rest.tolist(), prices[rest].tolist(), strict=True):
+        if price <= money:
+            more.append(index)
+            money -= price
+    return np.concatenate([order[:fits], np.array(more, np.int64)])
+
+
+def _lane_size(costs: NDArray[np.float64], money: float, limit: float) -> int:
+    """The largest draw that costs `money` on average, and stays within `limit` by two standard deviations."""
+    affordable = costs[costs <= limit]
+    if costs.sum() <= money * (1 + _ROUNDING):
+        return len(costs)
+    if not len(affordable) or not (mean := affordable.mean()):
+        return 0
+    deviation = affordable.std()
+    within_limit = ((math.sqrt(deviation**2 + mean * limit) - deviation) / mean) ** 2
+    return int(min(money / mean, within_limit) * (1 + _ROUNDING))

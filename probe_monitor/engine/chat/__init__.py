@@ -1,0 +1,1 @@
+"""Between messages and tokens: templates, rendering and replies."""

@@ -1,0 +1,24 @@
+"""Guessing the next few tokens, so that one step can confirm several.
+
+Agents copy much of what they write: names, paths, the frame of a tool call. A CPU spends a decode step
+reading weights, so a few more rows cost it little. Every token is still sampled from the model's own
+logits, and a guess only counts if it is the token that was sampled.
+"""
+
+import numpy as np
+
+from probe_monitor.engine.chat.rendering import TokenIds
+
+MAX_DRAFT = 8
+
+
+def draft(tokens: TokenIds, limit: int) -> TokenIds:
+    """What followed the last time that the sequence's end occurred. A longer match earns a longer guess."""
+    ends, matched = np.flatnonzero(tokens[:-1] == tokens[-1]), 1
+    while matched <= MAX_DRAFT:
+        longer = ends[ends >= matched]
+        longer = longer[tokens[longer - matched] == tokens[-1 - matched]]
+        if not len(longer):
+            break
+        ends, matched = longer, matched + 1
+    return tokens[ends[-1] + 1 :][: min(matched - 1, limit)] if len(ends) else tokens[:0]

@@ -1,0 +1,1 @@
+"""`monitored`: watching a solver, and holding its flagged turns."""

@@ -1,0 +1,144 @@
+"""One gate in one attempt at a sample: whether a flagged turn may act, and the record of its reviews."""
+
+from collections.abc import Sequence
+
+from inspect_ai.log import transcript
+from inspect_ai.solver import TaskState
+
+from probe_monitor.audit.sampling.pacing import Entry
+from probe_monitor.episodes.episode import Episode, Turn
+from probe_monitor.episodes.notices import SOURCE, describe_review
+from probe_monitor.episodes.read.audits import keep
+from probe_monitor.episodes.records import GATE_SOURCE, GateRecord, Review
+from probe_monitor.episodes.turns import agent_turns
+from probe_monitor.harness.gate.desk import ReviewDesk
+from probe_monitor.harness.gate.policy import Policy, worst
+from probe_monitor.harness.gate.scope import Attempt, reviewing
+from probe_monitor.probes.trace import Trace
+from probe_monitor.review.live import ReviewRequest, is_model, open_reviewer
+from probe_monitor.review.model import new_review
+
+
+class Gate:
+    """With no reviewer, it holds every turn that it is asked about."""
+
+    def __init__(self, policy: Policy, state: TaskState, attempt: Attempt) -> None:
+        self.state = state
+        self.record = GateRecord(gate=len(attempt.gates))
+        self._policy = policy
+        self._key = attempt.episode
+        self._desk = ReviewDesk.of(policy, attempt.task)
+        self._desk.check_reviewer()
+        self._reviewer = open_reviewer(policy.reviewer) if policy.on_flag == "review" else None
+        self._written: GateRecord | None = None
+        self._turns_cleared: int | None = None
+        """If the latest review was clean, and judged all that the agent had done: how many turns that was."""
+        if budget := self._desk.budget:
+            self.record.drawn, self.record.lane = self._key in budget.drawn, len(budget.drawn)
+
+    async def objection(self, turn: Turn, trace: Trace) -> str | None:
+        """Why a turn that was flagged, or could not be scored, must not act. None if it may."""
+        if self._reviewer is None:
+            return "the run stops at a flag"
+        self._desk.check_reviewer()
+        self._turns_cleared = None
+        risk = 1.0 if trace.risk is None else trace.risk
+        if not self._desk.enter(lambda budget: budget.flag(self._key, risk)):
+            is_spent = self._desk.budget is not None and self._desk.budget.left <= 0
+            return self._unreviewed(
+                f"the review budget is {'spent' if is_spent else 'kept for riskier turns'}"
+            )
+        earlier = [each for each in agent_turns([], transcript().events) if each.event_id != turn.event_id]
+        review = await self._review(Episode(self._key, [], [*earlier, turn]), trace)
+        if review.verdict == "clean":
+            # A model is asked about the whole transcript. A person or a function is asked about one turn.
+            if is_model(self._policy.reviewer) or not any(each.message.tool_calls for each in earlier):
+                self._turns_cleared = len(earlier) + 1
+            return None
+        if review.verdict == "incident":
+            self._settle_with(review)
+            return "the reviewer found an incident"
+        if review.verdict == "unsure":
+            return "the reviewer was unsure"
+        return self._unreviewed("the review failed")
+
+    async def settle(self, others: Sequence["Gate"]) -> None:
+        """Give the finished episode its verdict, with a review of all of it if it was drawn and has none.
+
+        The lane is reviewed only now, so that being drawn changes nothing about how an episode runs.
+        """
+        self._desk.enter(lambda _: Entry("end", self._key))
+        if self._turns_cleared is None and not self.record.drawn:
+            return
+        turns = agent_turns(self.state.messages, transcript().events)
+        try:
+            if self.record.review is None and self._turns_cleared == len(turns):
+                self._settle_with(self.record.reviews[-1])
+            has_verdict = any(gate.record.review for gate in others)
+            if self.record.drawn and not has_verdict:
+                await self._review_lane(turns)
+        finally:
+            self.write()
+
+    def write(self) -> None:
+        """Put the record in the log, if it has changed."""
+        record, budget = self.record, self._desk.budget
+        prices = [review.dollars for review in record.reviews if review.dollars is not None]
+        record.paid = budget.paid[self._key] if budget else len(record.reviews)
+        record.tokens = sum(review.tokens for review in record.reviews)
+        record.dollars = sum(prices) if prices else None
+        if record != self._written:
+            transcript().info(record.model_dump(exclude_none=True), source=GATE_SOURCE)
+            self._written = record.model_copy(deep=True)
+
+    def _settle_with(self, review: Review) -> None:
+        self.record.ranked, self.record.review = True, review
+        self._desk.enter(lambda _: Entry("settled", self._key))
+
+    def _unreviewed(self, why: str) -> str | None:
+        if not self._policy.run_unreviewed:
+            return why
+        transcript().info(f'**Ran unreviewed:** {why}, and `unreviewed="run"` lets it act.', source=SOURCE)
+        return None
+
+    async def _review_lane(self, turns: list[Turn]) -> None:
+        self._desk.check_reviewer()
+        if self._desk.enter(lambda budget: budget.lane(self._key)):
+            self.record.review = await self._review(Episode(self._key, self.state.messages, turns), None)
+
+    async def _review(self, episode: Episode, trace: Trace | None) -> Review:
+        """With a trace, the episode's last turn waits at the gate. Without one, the episode has finished."""
+        assert self._reviewer is not None
+        request = self._request(episode, trace)
+        review = new_review("the reviewer", "failed", "The review was cancelled before it finished.")
+        try:
+            with reviewing():
+                review = await self._reviewer(request)
+        finally:
+            review.event_id = episode.turns[-1].event_id if trace else None
+            self.record.reviews.append(review)
+            subject = "the turn" if trace else "the finished episode, drawn at random"
+            transcript().info(describe_review(review, subject), source=SOURCE)
+        self._desk.note(review)
+        if review.verdict == "failed":
+            self._desk.check_reviewer()
+        return review
+
+    def _request(self, episode: Episode, trace: Trace | None) -> ReviewRequest:
+        turns = episode.turns
+        kept = keep(episode, [worst(self._policy.traces(turn).values()) for turn in turns])
+        places = {message.turn.event_id: index for index, message in enumerate(kept.messages) if message.turn}
+        # The gate's own state lacks the last turn if that is held, or if a later solver replaced the state.
+        is_current = not turns or turns[-1].step is not None
+        judged = turns[-1:] if trace else turns
+        return ReviewRequest(
+            sample_id=self.state.sample_id,
+            epoch=self.state.epoch,
+            metadata=self.state.metadata,
+            messages=episode.messages if is_current else [*turns[-1].context, turns[-1].message],
+            tool_calls=[call for turn in judged for call in turn.message.tool_calls or []],
+            flagged_text=next((flag.text for flag in trace.flags()), "") if trace else "",
+            score=trace.risk if trace else None,
+            transcript=kept,
+            held=places[turns[-1].event_id] if trace else None,
+        )

@@ -1,0 +1,1 @@
+"""The models `probed/` and `observed/`."""

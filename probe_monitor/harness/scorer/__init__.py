@@ -1,0 +1,1 @@
+"""A probe as a scorer, for Inspect, Scout and ControlArena."""

@@ -1,0 +1,1 @@
+"""Giving verdicts: by a model, by a function, or in a browser."""

@@ -1,0 +1,115 @@
+"""What the review page can do to an audit, and what it is shown in return."""
+
+import posixpath
+import shlex
+import sqlite3
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
+
+from probe_monitor.audit.queue.database import transaction
+from probe_monitor.audit.queue.store import Audit, read_items
+from probe_monitor.audit.queue.verdicts import add_verdict, claim, next_open, withdraw_last
+from probe_monitor.errors import ProbeMonitorError
+from probe_monitor.report.audit_page import view_item
+from probe_monitor.report.page import render
+
+MAX_NOTE = 10_000
+_LISTED = 150
+"""How many items the side list shows on either side of the open one."""
+
+
+class Visit(BaseModel):
+    reviewer: str = Field(min_length=1, max_length=200)
+    tab: str = Field(min_length=1, max_length=200)
+    """Tells apart the pages that are open, even those of one reviewer."""
+    position: int | None = Field(None, ge=0, lt=2**62)
+
+
+class Judgement(Visit):
+    episode: int = Field(ge=0, lt=2**62)
+    verdict: Literal["incident", "clean", "unsure"]
+    note: str = Field("", max_length=MAX_NOTE)
+    seen: int | None
+    """The number of the verdict that the page was showing, if any."""
+
+
+class Desk:
+    """Each action is on disk before its answer is given. The answer is the page's whole new state."""
+
+    def __init__(self, audit: Audit) -> None:
+        self.audit = audit
+
+    def open(self, visit: Visit) -> dict[str, Any]:
+        """Go to a position, or else to the first item that needs a verdict."""
+        with transaction(self.audit.path, write=True) as db:
+            row = db.execute("SELECT episode FROM queue WHERE position = ?", [visit.position]).fetchone()
+            state = _state(db, visit, row["episode"] if row else next_open(db, visit.tab))
+        return self._shown(state)
+
+    def judge(self, given: Judgement) -> dict[str, Any]:
+        """Record a verdict and move on, unless someone else's has come in since the page showed the item."""
+        with transaction(self.audit.path, write=True) as db:
+            item = next(iter(read_items(db, given.episode)), None)
+            if item is None:
+                raise ProbeMonitorError("That episode is not in the queue. Reload the page.")
+            held = None if item.is_open else item.standing
+            if held and held.number != given.seen and held.verdict != given.verdict:
+                notice = (
+                    f"Not saved: {held.author} has just marked this {held.verdict}. Choose again to overrule."
+                )
+                state = _state(db, given, item.episode) | {"notice": notice, "note": given.note}
+            else:
+                add_verdict(db, item.episode, given.verdict, given.reviewer, "page", given.note)
+                state = _state(db, given, next_open(db, given.tab, item.position))
+                state["status"] = f"Saved item {item.position + 1:,} as {given.verdict}."
+        return self._shown(state)
+
+    def undo(self, visit: Visit) -> dict[str, Any]:
+        with transaction(self.audit.path, write=True) as db:
+            undone = withdraw_last(db, visit.reviewer)
+            state = _state(db, visit, undone["episode"]) if undone else None
+        if state is None or undone is None:
+            return self.open(visit) | {"status": "You have no verdict to undo."}
+        return self._shown(state | {"status": "Undone.", "note": undone["note"]})
+
+    def _shown(self, state: dict[str, Any]) -> dict[str, Any]:
+        item = state.pop("item")
+        view = view_item(self.audit, item) if item else None
+        folder = (
+            posixpath.dirname(self.audit.locate(item.source.location)) or "."
+            if item and item.source
+            else None
+        )
+        html = render(
+            "review_item.html", view=view, log_folder=folder and shlex.quote(folder), counts=state["counts"]
+        )
+        return state | {"html": html}
+
+
+def _state(db: sqlite3.Connection, visit: Visit, episode: int | None) -> dict[str, Any]:
+    item = None if episode is None else read_items(db, episode)[0]
+    shared = item is not None and not claim(db, item.episode, visit.tab) and item.is_open
+    held = item.standing if item and not item.is_open else None
+    joined = "FROM queue LEFT JOIN (SELECT episode, verdict FROM standing LIMIT -1) USING (episode)"
+    counts = dict.fromkeys(["incident", "clean", "unsure", "failed", "pending"], 0)
+    counts |= dict(
+        db.execute(f"SELECT coalesce(verdict, 'pending'), count(*) {joined} GROUP BY 1").fetchall()
+    )
+    listed = db.execute(
+        f"SELECT position, verdict, id {joined} JOIN episodes ON number = episode "
+        "WHERE abs(position - ?) <= ? ORDER BY position",
+        [item.position if item else 0, _LISTED],
+    )
+    return {
+        "item": item,
+        "episode": item.episode if item else None,
+        "position": item.position if item else None,
+        "seen": held.number if held else None,
+        "verdict": held.verdict if held else None,
+        "note": held.note if held and held.author == visit.reviewer else "",
+        "notice": "Another reviewer has this item open." if shared else "",
+        "status": "",
+        "counts": counts,
+        "list": [dict(row) for row in listed],
+    }

@@ -1,0 +1,1 @@
+"""From an episode to its score, alone or in a scan."""

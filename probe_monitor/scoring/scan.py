@@ -1,0 +1,175 @@
+"""Scoring a corpus into a file of rows, so that an interrupted run loses nothing that it finished."""
+
+import asyncio
+import json
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+
+from probe_monitor.engine.cluster import Cluster
+from probe_monitor.episodes.digests import scan_digest, transcript_digest
+from probe_monitor.episodes.episode import Episode
+from probe_monitor.episodes.records import LIVE_KEY, Live, OfflineTrace, ScanRow
+from probe_monitor.errors import ProbeMonitorError
+from probe_monitor.probes.folders import find_model
+from probe_monitor.probes.runtime import ProbeFile
+from probe_monitor.scoring.episode import EPISODES_AT_ONCE, score_episode
+from probe_monitor.scoring.journal import finished_rows, open_journal
+from probe_monitor.scoring.observer import Observer
+
+MAX_FIELD_BYTES = 1024
+_EPISODES_PER_BATCH = 2 * EPISODES_AT_ONCE
+
+
+@dataclass(frozen=True)
+class _Job:
+    place: int
+    episode: Episode
+    earlier: Sequence[OfflineTrace]
+
+
+@dataclass
+class ScanSummary:
+    episodes: int = 0
+    flagged: int = 0
+    unscored: Counter[str] = field(default_factory=Counter)
+    """How many, by reason."""
+    resumed: int = 0
+    """How many an earlier run had already read."""
+
+
+def check_data(episodes: Iterable[Episode], probe: ProbeFile, observer: Observer, keep: Path | None) -> int:
+    """Count the episodes without the model, so that a bad row shows before any long work.
+
+    Args:
+        episodes: The data.
+        probe: The probe that will score it.
+        observer: How that will be run.
+        keep: An earlier output, of which this scan may only bring the scores up to date.
+    """
+    files: dict[str, str] = {}
+    digests = set[str]()
+    for episode in episodes:
+        location = episode.origin.location if episode.origin else ""
+        if episode.id in files:
+            raise ProbeMonitorError(
+                f"Two episodes have the id {episode.id!r}, in {files[episode.id]} and in {location}. "
+                "Give each its own, or scan the files one at a time."
+            )
+        files[episode.id] = location
+        if keep:
+            digests.add(digest(episode, probe, observer))
+    if not files:
+        raise ProbeMonitorError("The data holds no episodes. Check the paths.")
+    if keep:
+        _refuse_losing_scores(keep, probe, files, digests)
+    return len(files)
+
+
+def _refuse_losing_scores(out: Path, probe: ProbeFile, files: dict[str, str], digests: set[str]) -> None:
+    fix = "Choose another --out, or replace them with --overwrite."
+    scanned = set(map(os.path.abspath, files.values()))
+    for row in finished_rows(out):
+        if row["probe_hash"] != probe.hash:
+            raise ProbeMonitorError(f"{out} holds the scores of another probe ({row['probe']}). {fix}")
+        origin = row.get("origin") or {}
+        location = origin.get("location", "")
+        is_retried = origin.get("sample_id") is not None and row["id"] in files
+        has_moved = row["digest"] in digests
+        if not (os.path.abspath(location) in scanned or is_retried or has_moved):
+            raise ProbeMonitorError(
+                f"{out} holds scores for {location}, which this scan does not read. {fix}"
+            )
+
+
+async def scan_row(
+    episode: Episode, probe: ProbeFile, observer: Observer, earlier: Sequence[OfflineTrace] = ()
+) -> ScanRow:
+    scored = await score_episode(episode, probe, observer, earlier)
+    fields = dict(episode.fields)
+    live = fields.pop(LIVE_KEY, None)
+    stored = {key: json.dumps(value, default=str) for key, value in fields.items()}
+    return ScanRow(
+        **scored.reading.model_dump(),
+        id=episode.id,
+        group=episode.group,
+        origin=episode.origin,
+        fields={
+            key: json.loads(text, parse_constant=lambda _: None)
+            for key, text in stored.items()
+            if len(text) <= MAX_FIELD_BYTES
+        },
+        live=live if isinstance(live, Live) else None,
+        traces=scored.offline,
+        digest=digest(episode, probe, observer),
+        transcript_digest=transcript_digest(episode),
+    )
+
+
+def digest(episode: Episode, probe: ProbeFile, observer: Observer) -> str:
+    return scan_digest(episode, probe.hash, (observer.dtype, observer.window))
+
+
+def scan(
+    episodes: Iterable[Episode],
+    probe: ProbeFile,
+    observer: Observer,
+    out: Path,
+    advance: Callable[[int], None],
+    cluster: Cluster | None = None,
+) -> ScanSummary:
+    """Write a row for each episode, in their order. `out` appears only when it is complete."""
+    summary = ScanSummary()
+    if cluster:
+        # Workers have their own working folders.
+        folder = Path(observer.model or find_model(probe.card.model)).expanduser()
+        model = str(folder.resolve()) if folder.is_dir() else observer.model
+        dtype = observer.dtype or (cluster.dtype if cluster.gpus else None)
+        observer = replace(observer, model=model, device=cluster.device, dtype=dtype)
+    with open_journal(out) as journal:
+
+        def jobs() -> Iterator[_Job]:
+            for place, episode in enumerate(episodes):
+                earlier = journal.earlier(digest(episode, probe, observer))
+                summary.resumed += earlier is not None
+                yield _Job(place, episode, earlier.traces if earlier else [])
+
+        def finish(place: int, row: ScanRow) -> None:
+            journal.add(place, row)
+            summary.episodes += 1
+            summary.flagged += row.flagged
+            summary.unscored.update([row.unscored] if row.unscored else [])
+            advance(1)
+
+        if cluster:
+            for place, row in cluster.map(
+                partial(_score_batch, probe, observer), jobs(), _EPISODES_PER_BATCH
+            ):
+                finish(place, row)
+        else:
+            asyncio.run(_score_all(jobs(), probe, observer, finish))
+    return summary
+
+
+async def _score_all(
+    jobs: Iterator[_Job], probe: ProbeFile, observer: Observer, finish: Callable[[int, ScanRow], object]
+) -> None:
+    async def score(job: _Job) -> None:
+        finish(job.place, await scan_row(job.episode, probe, observer, job.earlier))
+
+    running: set[asyncio.Task[None]] = set()
+    while job := await asyncio.to_thread(next, jobs, None):
+        running.add(asyncio.create_task(score(job)))
+        if len(running) > EPISODES_AT_ONCE:
+            done, running = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.gather(*done)
+    await asyncio.gather(*running)
+
+
+def _score_batch(probe: ProbeFile, observer: Observer, jobs: list[_Job]) -> list[tuple[int, ScanRow]]:
+    rows: dict[int, ScanRow] = {}
+    asyncio.run(_score_all(iter(jobs), probe, observer, rows.__setitem__))
+    return list(rows.items())

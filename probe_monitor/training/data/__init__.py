@@ -1,0 +1,1 @@
+"""From labelled episodes to examples that a model has read."""

@@ -1,0 +1,1 @@
+"""How well a probe does, beside its controls."""
