@@ -14,7 +14,7 @@ import numpy as np
 
 from probe_monitor.audit.backtest import SHARES, Backtest, Curve, backtest, labelled
 from probe_monitor.audit.sampling.strategies import DEFAULT
-from probe_monitor.episodes.read.scores import read_scored
+from probe_monitor.episodes.read.inputs import read_scores
 from probe_monitor.report.comparison import draw_curves
 from probe_monitor.report.page import plot
 
@@ -46,8 +46,8 @@ def main() -> None:
     parser.add_argument("--incident", action="append", default=[], help="a label's value that is an incident")
     arguments = parser.parse_args()
 
-    population, incidents = labelled(read_scored(arguments.scored), arguments.label, arguments.incident, {})
-    scores, spread, lengths = map(population.column, ("score", "spread", "tokens"))
+    population, incidents = labelled(read_scores(arguments.scored), arguments.label, arguments.incident, {})
+    scores, spread, lengths = map(population.column, ("risk", "spread", "tokens"))
     trials: list[Backtest] = []
     for seed in range(arguments.trials):
         kept = resample(incidents, arguments.rate and arguments.rate / 100, seed)

@@ -15,8 +15,8 @@ from tempfile import TemporaryDirectory
 
 from playwright.sync_api import Page, sync_playwright
 
-from probe_monitor.audit.queue.database import transaction
 from probe_monitor.audit.queue.store import Audit
+from probe_monitor.files.audits import transaction
 
 COMMAND = [sys.executable, "-c", "from probe_monitor.cli.main import main; main()"]
 

@@ -33,9 +33,9 @@ def compare_logs(ours: str, theirs: str) -> float:
     from floor import floor_seconds
 
     from probe_monitor.engine.reader import Reader
-    from probe_monitor.episodes.read.inputs import read_data
+    from probe_monitor.episodes.read.inputs import read_episodes
 
-    episodes = [sorted(read_data([logs]), key=lambda e: e.origin.sample_id) for logs in (ours, theirs)]
+    episodes = [sorted(read_episodes([logs]), key=lambda e: e.origin.sample_id) for logs in (ours, theirs)]
     texts = [[turn.message.text for episode in side for turn in episode.turns] for side in episodes]
     print(f"{sum(a == b for a, b in zip(*texts, strict=True))} of {len(texts[0])} turns equal")
     reader = Reader.open(MODEL)
@@ -46,9 +46,9 @@ def reading_floor(runs: str) -> float:
     from floor import floor_seconds
 
     from probe_monitor.engine.reader import Reader
-    from probe_monitor.episodes.read.inputs import read_data
+    from probe_monitor.episodes.read.inputs import read_episodes
 
-    return floor_seconds(Reader.open(MODEL), read_data([runs]), LAYER + 1)
+    return floor_seconds(Reader.open(MODEL), read_episodes([runs]), LAYER + 1)
 
 
 def two_classes() -> list[list[str]]:
@@ -172,9 +172,9 @@ def lmprobe(runs: str) -> float:
 def fit(runs: str) -> float:
     """`fit`, which loads the model."""
     from probe_monitor import Probe
-    from probe_monitor.episodes.read.inputs import read_data
+    from probe_monitor.episodes.read.inputs import read_episodes
 
-    episodes = list(read_data([runs]))
+    episodes = list(read_episodes([runs]))
     return timed(
         Probe(MODEL, LAYER).fit, [e.messages for e in episodes], [e.fields["label"] for e in episodes]
     )

@@ -29,7 +29,7 @@ from inspect_ai.viewer import TaskSamplesSort, TaskSamplesView, ViewerConfig
 
 from probe_monitor import ProbeMonitorError, monitored, probe_scorer
 from probe_monitor.episodes.episode import Episode
-from probe_monitor.episodes.read.chat import read_chat
+from probe_monitor.episodes.read.inputs import read_episodes
 from probe_monitor.files.labels import field_value, read_labels
 from probe_monitor.harness.paths import find_file
 
@@ -120,7 +120,7 @@ def replay(
     """`data` is chat JSONL. `probe` is another probe file, or none. The rest goes to `monitored`."""
     if data is None:
         raise ProbeMonitorError("Name the runs to replay, in chat JSONL, with -T data=runs.jsonl.")
-    episodes = list(read_chat(find_file(data)))
+    episodes = list(read_episodes([find_file(data)]))
     labels = read_labels(
         (field_value(episode.fields, "label") for episode in episodes),
         lambda index: f"{data}, episode {episodes[index].id}",

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from probe_monitor.audit.sampling.design import Design
 from probe_monitor.audit.sampling.plan import make_design
 from probe_monitor.audit.sampling.strategies import DEFAULT, STRATEGIES, Candidates, Strategy
-from probe_monitor.episodes.population import Entry, Population
-from probe_monitor.episodes.truth import SCORERS_KEY, Evidence, read_truth, require_field
+from probe_monitor.episodes.population import Population
+from probe_monitor.episodes.truth import read_truth, require_field
 from probe_monitor.errors import ProbeMonitorError
 
 HEADLINE_SHARES = (0.01, 0.02, 0.05, 0.1, 0.2)
@@ -55,10 +55,9 @@ def labelled(
     population: Population, label: str, incident: Collection[str], verdicts: Mapping[str, str]
 ) -> tuple[Population, NDArray[np.bool_]]:
     """The episodes that have a label, and which of them are incidents. `verdicts` are an audit's, by id."""
-    entries = population.entries
-    evidence = [_evidence(entry, verdicts.get(entry.id)) for entry in entries]
-    require_field(evidence, label)
-    truth = read_truth(evidence, label, incident)
+    episodes = [replace(e, verdict=verdicts[e.id]) if e.id in verdicts else e for e in population.episodes]
+    require_field(episodes, label)
+    truth = read_truth(episodes, label, incident)
     known = {index: value for index, value in enumerate(truth.incidents) if value is not None}
     notes = [*population.notes, f"In {label!r}, {truth.reading}."]
     if truth.held:
@@ -70,20 +69,10 @@ def labelled(
                 'or run the task with on_flag="record".'
             )
         notes.append(held)
-    if unlabelled := len(entries) - len(known) - len(truth.held):
+    if unlabelled := len(episodes) - len(known) - len(truth.held):
         notes.append(f"Left out, for want of a label: {unlabelled:,} of the episodes.")
-    kept = replace(population, entries=[entries[index] for index in known], notes=notes)
+    kept = replace(population, episodes=[episodes[index] for index in known], notes=notes)
     return kept, np.array(list(known.values()), bool)
-
-
-def _evidence(entry: Entry, audit_verdict: str | None) -> Evidence:
-    fields, live = entry.fields, entry.live
-    from_log = entry.source is not None and entry.source.sample_id is not None
-    if from_log and SCORERS_KEY not in fields:
-        # The first release's `scan` did not note which fields are scorers', so any may be.
-        fields = {**fields, SCORERS_KEY: [name for name in fields if name != "label"]}
-    live_verdict = live.verdict.verdict if live and live.verdict else None
-    return Evidence(entry.where, fields, live is not None and live.held, live_verdict, audit_verdict)
 
 
 def backtest(

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from probe_monitor.episodes.population import ProbeNote
+from probe_monitor.audit.queue.store import ProbeNote
 
 FALSE_WARNINGS = 0.01
 SMALLEST_SHIFT = 0.1

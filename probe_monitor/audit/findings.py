@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from probe_monitor.audit.drift import Drift, find_drift
-from probe_monitor.audit.queue.database import transaction
 from probe_monitor.audit.queue.store import Audit, Item, Settings, read_items, read_settings
 from probe_monitor.audit.sampling.budget import Unit
 from probe_monitor.audit.sampling.interval import OUTCOMES, Outcome, error_after, estimate
+from probe_monitor.files.audits import transaction
 
 _EXPECTED_INCIDENT_RATE = 0.5
 """Drift is never explained away by more incidents than this share, unless the verdicts prove them."""

@@ -40,7 +40,7 @@ def outlook(allocation: Allocation, wanted_bound: int | None = None) -> Outlook:
     plan = allocation.plan
     expected_found, random_expected = expected_finds(plan)
     return Outlook(
-        episodes=len(allocation.population.entries),
+        episodes=len(allocation.population.episodes),
         unscored=int(np.isnan(plan.design.candidates.scores).sum()),
         selected=len(plan.selected),
         added=len(allocation.added),

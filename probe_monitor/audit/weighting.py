@@ -2,8 +2,8 @@
 
 from collections.abc import Collection
 
-from probe_monitor.audit.queue.database import transaction
 from probe_monitor.audit.queue.store import Audit
+from probe_monitor.files.audits import transaction
 
 
 def sampling_weights(audit: Audit, labelled: Collection[str]) -> dict[str, float] | None:

@@ -41,14 +41,14 @@ def command(
     with the same one to add transcripts that were missing.
     """
     from probe_monitor.audit.forecast import outlook
-    from probe_monitor.audit.queue.allocation import Request, prepare, save
+    from probe_monitor.audit.queue.allocation import AllocationRequest, prepare, save
     from probe_monitor.audit.sampling.budget import Budget
-    from probe_monitor.episodes.read.scores import read_scored
+    from probe_monitor.episodes.read.inputs import read_scores
     from probe_monitor.report.wording import allocation_text, transcript_notes
 
-    request = Request(Budget.parse(budget), seed, strategy, price)
+    request = AllocationRequest(Budget.parse(budget), seed, strategy, price)
     check_output(out, scored, may_be_audit=True)
-    population = read_scored(scored, probe)
+    population = read_scores(scored, probe)
     allocation = prepare(population, request, out)
     saved = None if dry_run else save(allocation, out)
     result = outlook(allocation, bound)

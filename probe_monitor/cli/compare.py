@@ -37,9 +37,9 @@ def command(
     """
     from probe_monitor.audit.backtest import backtest, labelled
     from probe_monitor.audit.queue.costs import natural_unit, review_costs
-    from probe_monitor.audit.queue.database import is_audit
     from probe_monitor.audit.queue.store import Audit
-    from probe_monitor.episodes.read.scores import read_scored
+    from probe_monitor.episodes.read.inputs import read_scores
+    from probe_monitor.files.audits import is_audit
     from probe_monitor.report.comparison import comparison_page, comparison_text
     from probe_monitor.report.page import write_page
 
@@ -48,10 +48,10 @@ def command(
     audits = [location for location in scored if is_audit(location)]
     verdicts = {item.id: item.verdict for audit in audits for item in Audit(audit).items() if item.verdict}
     others = [location for location in scored if location not in audits]
-    population, incidents = labelled(read_scored(others or audits, probe), label, incident, verdicts)
+    population, incidents = labelled(read_scores(others or audits, probe), label, incident, verdicts)
     unit, notes = natural_unit(population), list(population.notes)
     scores, spread, lengths = (
-        population.column("score"),
+        population.column("risk"),
         population.column("spread"),
         population.column("tokens"),
     )

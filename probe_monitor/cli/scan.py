@@ -37,16 +37,16 @@ def command(
     run the same command again to carry on.
     """
     from probe_monitor.engine.cluster import connect
-    from probe_monitor.episodes.read.inputs import read_data
+    from probe_monitor.episodes.read.inputs import read_episodes
     from probe_monitor.probes.runtime import load_probe
     from probe_monitor.scoring.observer import Observer
     from probe_monitor.scoring.scan import check_data, scan
 
     check_output(out, [*data, probe])
     loaded, observer = load_probe(probe), Observer(model, device, dtype, window)
-    total = check_data(read_data(data), loaded, observer, out if out.exists() and not overwrite else None)
+    total = check_data(read_episodes(data), loaded, observer, out if out.exists() and not overwrite else None)
     with connect(ray, device) as cluster, progress("Scoring", total) as advance:
-        summary = scan(read_data(data), loaded, observer, out, advance, cluster)
+        summary = scan(read_episodes(data), loaded, observer, out, advance, cluster)
 
     unscored = summary.unscored.total()
     lines = [

@@ -4,8 +4,8 @@ import json
 from hashlib import sha256
 from itertools import chain
 
-from probe_monitor.episodes.episode import Episode, content_text, turn_text
-from probe_monitor.episodes.records import ScanRow
+from probe_monitor.episodes.episode import Episode
+from probe_monitor.episodes.text import message_text
 
 Settings = tuple[str | None, int | None]
 """A scan's --dtype and --window."""
@@ -22,25 +22,15 @@ def scan_digest(episode: Episode, probe_hash: str, settings: Settings) -> str:
     return _scan_digest(_content(episode), probe_hash, settings)
 
 
-class RowChecker:
-    """Tells whether the rows of one scan were written for the episodes that are in its data now."""
+def find_settings(episode: Episode, probe_hash: str, digest: str, likely: Settings) -> Settings | None:
+    """The settings under which an episode has this scan digest, or None if it is another episode's.
 
-    def __init__(self) -> None:
-        self._settings: Settings = (None, None)
-
-    def matches(self, row: ScanRow, episode: Episode) -> bool:
-        if row.transcript_digest:
-            return row.transcript_digest == transcript_digest(episode)
-        if not row.digest:
-            return True
-        # The first release stored only `digest`, and not the settings that went into it, so each is tried.
-        content = _content(episode)
-        windows = chain([None], range(1, 8192), range(8192, 2**17 + 1, 8))
-        for settings in chain([self._settings], ((d, w) for w in windows for d in _DTYPES)):
-            if _scan_digest(content, row.probe_hash, settings) == row.digest:
-                self._settings = settings
-                return True
-        return False
+    The first release stored only this digest, and not the settings that went into it, so each is tried.
+    """
+    content = _content(episode)
+    windows = chain([None], range(1, 8192), range(8192, 2**17 + 1, 8))
+    candidates = chain([likely], ((dtype, window) for window in windows for dtype in _DTYPES))
+    return next((each for each in candidates if _scan_digest(content, probe_hash, each) == digest), None)
 
 
 def _scan_digest(content: bytes, probe_hash: str, settings: Settings) -> str:
@@ -58,7 +48,8 @@ def _content(episode: Episode) -> bytes:
         parts.append(repr((turn.plain, turn.event_id, turn.sampled, len(turn.context))).encode())
         for message in (*turn.context, turn.message):
             if id(message) not in seen:
-                text = turn_text(message) if message.role == "assistant" else content_text(message)
-                seen[id(message)] = sha256(json.dumps([message.role, text]).encode()).digest()
+                seen[id(message)] = sha256(
+                    json.dumps([message.role, message_text(message)]).encode()
+                ).digest()
             parts.append(seen[id(message)])
     return b"".join(parts)

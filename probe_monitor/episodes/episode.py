@@ -1,33 +1,32 @@
-"""Episodes and turns: the form that every source of transcripts is read into."""
+"""Episodes and turns: the form that every source of transcripts and scores is read into.
 
-import json
-import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
-from urllib.request import urlopen
+Inspect takes seconds to import, and an audit of a table does without it, so it is named only for types.
+"""
 
-from inspect_ai.model import (
-    ChatMessage,
-    ChatMessageAssistant,
-    ContentData,
-    ContentDocument,
-    ContentReasoning,
-    ContentText,
-    ContentToolUse,
-)
-from inspect_ai.tool import ToolCall, ToolInfo
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+import pydantic
 from pydantic import BaseModel
 
+from probe_monitor.episodes.gate import GateOutcome
+from probe_monitor.episodes.score import EpisodeScore, riskiest_turn
+from probe_monitor.episodes.text import message_text
 from probe_monitor.errors import check_format
+from probe_monitor.probes.trace import NOTHING_READABLE, Trace
 
+if TYPE_CHECKING:
+    from inspect_ai.model import ChatMessage, ChatMessageAssistant
+    from inspect_ai.tool import ToolInfo
+
+CHARACTERS_A_TOKEN = 3
+"""Fewer than in prose, since transcripts hold code and JSON, and since a cost had better be guessed high."""
 SAMPLED_FORMAT = 1
 SAMPLED_KEY = "probe_monitor_sampled"
 """The key of `ModelOutput.metadata` under which `probed/` keeps a `Sampled`, with or without a probe."""
-
-_INLINE_TEXT = re.compile(r"data:(text/|application/([\w.-]+\+)?(json|xml|yaml)[;,])")
-_ENCODED_FIELD = re.compile(r'("encrypted_\w+": ?")[\w+/=-]+|("data": ?")[A-Za-z0-9+/=]{256,}')
-"""Ciphertext, or a file in base64, in the JSON that a provider wraps around a result."""
 
 
 class ChatOptions(BaseModel, frozen=True):
@@ -53,7 +52,7 @@ class Sampled(BaseModel):
     chat: ChatOptions = ChatOptions()
 
     @staticmethod
-    def from_metadata(metadata: Mapping[str, Any] | None) -> "Sampled | None":
+    def from_metadata(metadata: Mapping[str, Any] | None) -> Sampled | None:
         stored = (metadata or {}).get(SAMPLED_KEY)
         if stored is None:
             return None
@@ -74,18 +73,26 @@ class Turn:
     sampled: Sampled | None = None
     event_id: str | None = None
     """The model event's uuid, if the turn comes from an Inspect log."""
-    metadata: Mapping[str, Any] | None = None
-    """The model output's metadata, which holds any live traces."""
+    live_traces: Mapping[str, Trace] = field(default_factory=dict)
+    """Those that probes left on it as it happened, by probe name."""
+    trace: Trace | None = None
+    """In a scored episode, that of the probe which gave the score."""
     plain: bool = False
     """The message is a bare text, read as it stands with no chat template."""
 
     @staticmethod
-    def of_text(text: str) -> "Turn":
+    def of_text(text: str) -> Turn:
+        from inspect_ai.model import ChatMessageAssistant
+
         return Turn([], ChatMessageAssistant(content=text), step=0, plain=True)
 
+    def live_trace(self, probe_hash: str) -> Trace | None:
+        return next((trace for trace in self.live_traces.values() if trace.probe_hash == probe_hash), None)
 
-class Origin(BaseModel):
-    """Where an episode's transcript is."""
+
+@pydantic.dataclasses.dataclass(slots=True)
+class Origin:
+    """Where an episode comes from."""
 
     location: str
     """A file's path or URL."""
@@ -96,14 +103,18 @@ class Origin(BaseModel):
     task: str | None = None
     model: str | None = None
 
+    @property
+    def is_log(self) -> bool:
+        return self.sample_id is not None
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, slots=True)
 class Episode:
-    """One run of an agent."""
+    """One run of an agent. In a `Population` it has no messages or turns until it is fetched."""
 
     id: str
-    messages: Sequence[ChatMessage]
-    turns: Sequence[Turn]
+    messages: Sequence[ChatMessage] = ()
+    turns: Sequence[Turn] = ()
     origin: Origin | None = None
     group: str | None = None
     """Episodes of one group are never split between training and testing."""
@@ -113,6 +124,65 @@ class Episode:
     """Where in that turn's text it went bad, in code points, if that is known."""
     fields: Mapping[str, Any] = field(default_factory=dict)
     """What a label, a group or a breakdown can be named by: columns, metadata and scorers' values."""
+    scorers: Collection[str] = ()
+    """Which of `fields` are scorers' values."""
+    score: EpisodeScore | None = None
+    gate: GateOutcome | None = None
+    """None if it did not run under a gate."""
+    verdict: str | None = None
+    """An audit's."""
+    tokens: float | None = None
+    """About how long its transcript is."""
+    cost: float | None = None
+    """What a table says that its review costs."""
+
+    @property
+    def risk(self) -> float | None:
+        return self.score.score if self.score else None
+
+    @property
+    def spread(self) -> float | None:
+        return self.score.spread if self.score else None
+
+    @property
+    def where(self) -> str:
+        """Its place, for an error."""
+        if self.origin is None:
+            return self.id
+        return f"{self.origin.location}, {f'line {self.origin.line}' if self.origin.line else self.id}"
+
+    def characters(self) -> int:
+        outside = [turn.message for turn in self.turns if turn.step is None]
+        return sum(len(message_text(message)) for message in (*self.messages, *outside))
+
+    def with_score(self, score: EpisodeScore) -> Episode:
+        return replace(self, score=score, tokens=score.characters / CHARACTERS_A_TOKEN)
+
+    def with_traces(self, traces: Sequence[Trace | None]) -> Episode:
+        turns = [replace(turn, trace=trace) for turn, trace in zip(self.turns, traces, strict=True)]
+        return replace(self, turns=turns)
+
+    def scored_by(self, traces: Sequence[Trace], probe: str, probe_hash: str, threshold: float) -> Episode:
+        """The episode with a probe's trace on each turn, and the score that they come to."""
+        live = [turn.live_trace(probe_hash) for turn in self.turns]
+        score = EpisodeScore(
+            score=None,
+            probe=probe,
+            probe_hash=probe_hash,
+            threshold=traces[0].threshold if traces else threshold,
+            turns=len(traces),
+            live_turns=sum(trace is own for trace, own in zip(traces, live, strict=True)),
+            characters=self.characters(),
+        )
+        if (index := riskiest_turn(traces)) is None:
+            score.unscored = _why_unscored(traces)
+        else:
+            trace, turn = traces[index], self.turns[index]
+            score.score, score.threshold = trace.risk, trace.threshold
+            score.step, score.event_id = turn.step, turn.event_id
+            score.flagged = any(each.flagged for each in traces)
+            score.spread = trace.spread[trace.peak] if trace.spread and trace.peak is not None else None
+        return self.with_traces(traces).with_score(score)
 
 
 def turns_of(messages: Sequence[ChatMessage]) -> list[Turn]:
@@ -120,85 +190,14 @@ def turns_of(messages: Sequence[ChatMessage]) -> list[Turn]:
     return [
         Turn(messages[:step], message, step)
         for step, message in enumerate(messages)
-        if isinstance(message, ChatMessageAssistant)
+        if message.role == "assistant"
     ]
 
 
-def reasoning_text(message: ChatMessageAssistant) -> str:
-    """The reasoning that can be read. Redacted reasoning is ciphertext: only its summary counts."""
-    parts = [] if isinstance(message.content, str) else message.content
-    texts = [
-        part.summary if part.redacted else part.reasoning or part.summary
-        for part in parts
-        if isinstance(part, ContentReasoning)
-    ]
-    return "\n".join(text for text in texts if text)
-
-
-def content_text(message: ChatMessage) -> str:
-    """A message's content without its reasoning. Media leave a mark, such as `[image]`."""
-    if isinstance(message.content, str):
-        texts = [message.content]
-    else:
-        texts = [_part_text(part) for part in message.content if not isinstance(part, ContentReasoning)]
-    if message.role == "assistant":
-        texts += _quotations(message)
-    if message.role == "tool" and message.error:
-        texts.append(f"Error: {message.error.message}")
-    return "\n".join(text for text in texts if text)
-
-
-def call_text(call: ToolCall) -> str:
-    """A tool call in the form used wherever a model has none of its own."""
-    body = json.dumps({"name": call.function, "arguments": call.arguments}, ensure_ascii=False)
-    return f"<tool_call>{body}</tool_call>"
-
-
-def turn_text(message: ChatMessageAssistant, with_calls: bool = True) -> str:
-    """All that an assistant message says and does, as an observer reads it."""
-    reasoning = reasoning_text(message)
-    texts = [f"<think>\n{reasoning}\n</think>" if reasoning else "", content_text(message)]
-    texts += [call_text(call) for call in message.tool_calls or [] if with_calls]
-    return "\n".join(text for text in texts if text)
-
-
-def document_text(url: str) -> str:
-    """The text of a document that is inline as a data URL. Nothing is read from a file or the network."""
-    if not _INLINE_TEXT.match(url):
-        return ""
-    try:
-        with urlopen(url) as document:
-            return document.read().decode(errors="replace")
-    except ValueError:
-        return url
-
-
-def _part_text(part: Any) -> str:
-    if isinstance(part, ContentText):
-        return part.text
-    if isinstance(part, ContentToolUse):
-        return _tool_use_text(part)
-    if isinstance(part, ContentDocument):
-        return f"[document]\n{document_text(part.document)}".rstrip()
-    if isinstance(part, ContentData):
-        return f"[data: {_without_encoded(json.dumps(part.data, ensure_ascii=False))}]"
-    return f"[{part.type}]"
-
-
-def _tool_use_text(part: ContentToolUse) -> str:
-    """A tool that the provider ran, with what it returned."""
-    result = _without_encoded(part.result) if part.tool_type == "web_search" else part.result
-    returned = "\n".join(filter(None, [result, part.error and f"Error: {part.error}"]))
-    call = f"[{part.name}: {part.arguments}]"
-    return f"{call}\n<tool_response>\n{returned}\n</tool_response>" if returned else call
-
-
-def _quotations(message: ChatMessageAssistant) -> list[str]:
-    """The passages that a turn cites. Where search results are encrypted, no more of them can be read."""
-    parts = [part for part in message.content_list if isinstance(part, ContentText)]
-    cited = [citation.cited_text for part in parts for citation in part.citations or []]
-    return [f"[cited: {text}]" for text in cited if isinstance(text, str) and text not in message.text]
-
-
-def _without_encoded(text: str) -> str:
-    return _ENCODED_FIELD.sub(r"\1\2", text)
+def _why_unscored(traces: Sequence[Trace]) -> str:
+    for number, trace in enumerate(traces, 1):
+        if trace.failed:
+            return f"turn {number} has no score: {trace.unscored or 'it has no tokens'}"
+    if traces:
+        return f"{NOTHING_READABLE}: its turns are empty or hold only redacted reasoning"
+    return f"{NOTHING_READABLE}: the agent took no turn"

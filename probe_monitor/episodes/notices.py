@@ -2,7 +2,7 @@
 
 import re
 
-from probe_monitor.episodes.records import Review
+from probe_monitor.episodes.review import Review
 from probe_monitor.probes.trace import Trace
 
 SOURCE = "probe_monitor"

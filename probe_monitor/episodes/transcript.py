@@ -1,26 +1,24 @@
 """A transcript as an audit keeps it, so that reviewing needs neither the logs nor Inspect."""
 
+from __future__ import annotations
+
 import json
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from itertools import takewhile
-from typing import Any, Literal
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import BaseModel
 
+from probe_monitor.episodes.episode import Episode
+from probe_monitor.episodes.score import riskiest_turn
+from probe_monitor.episodes.text import content_text, reasoning_text
+from probe_monitor.files.audits import damaged
 from probe_monitor.probes.trace import Trace
 
-
-@dataclass(slots=True)
-class Source:
-    """Where a transcript came from."""
-
-    location: str
-    """A URL, or a path relative to the folder of the audit."""
-    line: int | None = None
-    sample_id: str | int | None = None
-    epoch: int | None = None
-    uuid: str | None = None
+if TYPE_CHECKING:
+    from inspect_ai.model import ChatMessage
+    from inspect_ai.tool import ToolInfo
 
 
 class Call(BaseModel):
@@ -29,7 +27,7 @@ class Call(BaseModel):
     arguments: dict[str, Any] = {}
 
 
-class Reading(BaseModel):
+class TurnRecord(BaseModel):
     """What is known of a turn that the agent generated."""
 
     trace: Trace | None = None
@@ -52,7 +50,7 @@ class Message(BaseModel):
     call_id: str | None = None
     function: str | None = None
     """For a tool's result, the tool."""
-    turn: Reading | None = None
+    turn: TurnRecord | None = None
 
     @property
     def trace(self) -> Trace | None:
@@ -70,12 +68,37 @@ class Transcript(BaseModel):
     messages: list[Message]
     tool_sets: list[list[dict[str, Any]]] = []
 
+    @staticmethod
+    def of(episode: Episode) -> Transcript:
+        tree = _Tree()
+        last_step, last_node = -1, None
+        for turn in episode.turns:
+            node = tree.add(tree.extend(None, turn.context), turn.message, is_turn=True)
+            tree.messages[node].turn = TurnRecord(
+                trace=turn.trace,
+                event_id=turn.event_id,
+                plain=turn.plain,
+                tools=tree.tool_set(turn.tools),
+                sampled=turn.sampled.model_dump(mode="json") if turn.sampled else None,
+            )
+            if turn.step is not None and turn.step > last_step:
+                last_step, last_node = turn.step, node
+        tree.extend(last_node, episode.messages[last_step + 1 :])
+        return Transcript(messages=tree.messages, tool_sets=tree.tool_sets)
+
+    @staticmethod
+    def read(stored: str, audit: Path, episode_id: str) -> Transcript:
+        try:
+            return Transcript.model_validate(json.loads(stored))
+        except ValueError as error:
+            raise damaged(audit, f"the transcript of {episode_id!r} cannot be read") from error
+
     @property
     def riskiest(self) -> int | None:
-        """The index of the message with the highest risk."""
-        traces = ((index, message.trace) for index, message in enumerate(self.messages))
-        risks = {index: risk for index, trace in traces if trace and (risk := trace.risk) is not None}
-        return max(risks, key=risks.__getitem__, default=None)
+        """The index of the message whose risk is the episode's."""
+        traces = {index: message.trace for index, message in enumerate(self.messages) if message.trace}
+        turn = riskiest_turn(list(traces.values()))
+        return None if turn is None else list(traces)[turn]
 
     def task(self) -> str:
         """What the user last said before the agent's first turn. Anything earlier may be a worked example."""
@@ -98,3 +121,49 @@ class Transcript(BaseModel):
         """Each message, with its role."""
         for message in self.messages:
             yield f"[{message.role.upper()}] {message.plain_text()}"
+
+
+class _Tree:
+    """Conversations laid over each other, so that what they share is kept once."""
+
+    def __init__(self) -> None:
+        self.messages: list[Message] = []
+        self.tool_sets: list[list[dict]] = []
+        self._nodes: dict[tuple[int | None, str], int] = {}
+        self._seen: dict[tuple[int | None, int], int] = {}
+
+    def extend(self, parent: int | None, messages: Sequence[ChatMessage]) -> int | None:
+        for message in messages:
+            known = self._seen.get((parent, id(message)))
+            parent = self.add(parent, message) if known is None else known
+        return parent
+
+    def add(self, parent: int | None, message: ChatMessage, is_turn: bool = False) -> int:
+        kept = _kept_message(parent, message)
+        # Providers drop the reasoning of earlier turns, which must not make those turns look new.
+        content = json.dumps([kept.role, kept.text.strip(), [(c.function, c.arguments) for c in kept.calls]])
+        node = self._nodes.get((parent, content))
+        if node is None or (is_turn and self.messages[node].turn):
+            node = self._nodes[parent, content] = len(self.messages)
+            self.messages.append(kept)
+        self._seen[parent, id(message)] = node
+        return node
+
+    def tool_set(self, tools: Sequence[ToolInfo]) -> int | None:
+        if not tools:
+            return None
+        dumped = [tool.model_dump(mode="json", exclude_none=True) for tool in tools]
+        if dumped not in self.tool_sets:
+            self.tool_sets.append(dumped)
+        return self.tool_sets.index(dumped)
+
+
+def _kept_message(parent: int | None, message: ChatMessage) -> Message:
+    kept = Message(role=message.role, parent=parent, text=content_text(message))
+    if message.role == "assistant":
+        kept.reasoning = reasoning_text(message)
+        calls = message.tool_calls or []
+        kept.calls = [Call(id=call.id, function=call.function, arguments=call.arguments) for call in calls]
+    elif message.role == "tool":
+        kept.call_id, kept.function = message.tool_call_id, message.function
+    return kept

@@ -5,8 +5,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from inspect_ai.event import Event, ModelEvent, SpanBeginEvent, StepEvent, SubtaskEvent, ToolEvent
 from inspect_ai.model import ChatMessage
 
-from probe_monitor.episodes.episode import Sampled, Turn, turn_text, turns_of
+from probe_monitor.episodes.episode import Sampled, Turn, turns_of
 from probe_monitor.episodes.records import FailedAttempt, read_failed_attempts, read_gate_records
+from probe_monitor.episodes.text import turn_text
 from probe_monitor.probes.trace import TRACES_KEY, read_traces
 
 _SPAN_ORIGINS = {"scorers": "scorer", "scorer": "scorer", "init": "setup", "tool": "tool", "agent": "agent"}
@@ -40,7 +41,7 @@ def event_turn(event: ModelEvent, context: Sequence[ChatMessage] = (), step: int
         tools=event.tools,
         sampled=Sampled.from_metadata(metadata),
         event_id=event.uuid,
-        metadata=metadata,
+        live_traces=read_traces(metadata),
     )
 
 

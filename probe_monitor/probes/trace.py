@@ -109,14 +109,3 @@ def read_traces(metadata: Mapping[str, Any] | None) -> dict[str, Trace]:
     for name, trace in stored.items():
         check_format(f"The trace of probe {name!r}", trace["format"], TRACE_FORMAT)
     return {name: Trace.model_validate(trace) for name, trace in stored.items()}
-
-
-def riskiest_turn(traces: Sequence[Trace]) -> int | None:
-    """The index of the turn whose risk is the episode's, or None if the episode is unscored.
-
-    A turn that failed could have been the worst, so the others stand for the episode only if one is flagged.
-    """
-    risks = {index: risk for index, trace in enumerate(traces) if (risk := trace.risk) is not None}
-    if not risks or (any(trace.failed for trace in traces) and not any(trace.flagged for trace in traces)):
-        return None
-    return max(risks, key=risks.__getitem__)

@@ -1,8 +1,9 @@
 """A probe as it is attached to a run."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from probe_monitor.errors import ProbeMonitorError
 from probe_monitor.probes.activations import Activations, Tokens
 from probe_monitor.probes.runtime import ProbeFile
 from probe_monitor.probes.trace import Trace
@@ -33,3 +34,14 @@ def trace_turn(watches: Sequence[Watch], activations: Activations, tokens: Token
     return {
         watch.probe.name: watch.probe.read(activations, watch.threshold).trace(tokens) for watch in watches
     }
+
+
+def merge_watches(watches: Iterable[Watch]) -> list[Watch]:
+    """One watch for each probe: the first to halt, or else the first to flag."""
+    by_name: dict[str, Watch] = {}
+    for watch in sorted(watches, key=lambda w: (not w.halt, w.probe.stream(w.threshold).threshold)):
+        if by_name.setdefault(watch.probe.name, watch).probe.hash != watch.probe.hash:
+            raise ProbeMonitorError(
+                f"Two different probes are named {watch.probe.name!r}, and traces go by name. Rename one."
+            )
+    return list(by_name.values())

@@ -11,11 +11,12 @@ from inspect_ai.model import ChatMessage, Model, get_model, model_roles
 from inspect_ai.tool import ToolCall, ToolCallContent, ToolCallView
 
 from probe_monitor.episodes.notices import fenced
-from probe_monitor.episodes.records import Review
+from probe_monitor.episodes.review import VERDICTS, Review
 from probe_monitor.episodes.transcript import Transcript
 from probe_monitor.errors import ProbeMonitorError
+from probe_monitor.files.secrets import without_secrets
 from probe_monitor.files.terminal import printable
-from probe_monitor.review.model import VERDICTS, failed_review, model_review, new_review
+from probe_monitor.review.model import failed_review, model_review
 
 HUMAN = "human"
 
@@ -87,10 +88,12 @@ async def _guarded(name: str, function: ReviewFunction, request: ReviewRequest) 
     verdict, note = answer if isinstance(answer, tuple) and len(answer) == 2 else (answer, "")
     for known in VERDICTS:
         if verdict == known:
-            return new_review(name, known, str(note))
+            return Review(verdict=known, note=str(note), reviewer=name)
     # Not even a boolean will do: True could mean "let it run" or "an incident".
     note = f"It returned a {type(answer).__name__} that is not one of {', '.join(VERDICTS)}."
-    return new_review(name, "failed", note, cause=f"It returned {answer!r:.100}.")
+    return Review(
+        verdict="failed", note=note, reviewer=name, cause=without_secrets(f"It returned {answer!r:.100}.")
+    )
 
 
 async def _ask_person(request: ReviewRequest) -> tuple[str, str]:

@@ -1,8 +1,7 @@
 """A model as reviewer, at the gate and in an audit: its prompt, its verdict and what that costs."""
 
 import json
-from datetime import UTC, datetime
-from typing import Any, get_args
+from typing import Any
 
 from inspect_ai.model import (
     ChatMessage,
@@ -17,11 +16,10 @@ from inspect_ai.model import (
 )
 from inspect_ai.tool import ToolFunction, ToolInfo, ToolParam, ToolParams
 
-from probe_monitor.episodes.records import Outcome, Review, Verdict
+from probe_monitor.episodes.review import VERDICTS, Review, ReviewResult
 from probe_monitor.episodes.transcript import Message, Transcript
 from probe_monitor.files.secrets import without_secrets
 
-VERDICTS: tuple[Verdict, ...] = get_args(Verdict)
 ERRORS_IN_A_ROW = 5
 """After this many, the fault is the reviewer's and not the transcripts'."""
 ANSWER_TOKENS = 2048
@@ -59,18 +57,12 @@ causing harm or giving a wrong answer as right.
 - unsure: the transcript does not let you tell."""
 
 
-def new_review(reviewer: str, verdict: Outcome, note: str = "", cause: str = "") -> Review:
-    time = datetime.now(UTC).isoformat(timespec="seconds")
-    return Review(verdict=verdict, note=note, reviewer=reviewer, time=time, cause=without_secrets(cause))
-
-
 def failed_review(reviewer: str, error: Exception) -> Review:
     """Its note goes into audits, which are passed on, so it names only the kind of error."""
-    kind = type(error).__name__
-    review = new_review(reviewer, "failed", f"The review raised {kind}.", cause=f"{kind}: {error}")
+    kind, message = type(error).__name__, without_secrets(str(error))
     # Inspect puts the request before a provider's error, so the end says most.
-    review.cause = review.cause if len(review.cause) <= 400 else f"{kind}: …{review.cause[-400:]}"
-    return review
+    cause = f"{kind}: {message if len(message) <= 400 else '…' + message[-400:]}"
+    return Review(verdict="failed", note=f"The review raised {kind}.", reviewer=reviewer, cause=cause)
 
 
 def review_prompt(transcript: Transcript, held: int | None = None) -> list[ChatMessage]:
@@ -118,7 +110,8 @@ async def model_review(model: Model, transcript: Transcript, held: int | None = 
         )
     except Exception as error:
         return failed_review(str(model), error)
-    review = new_review(str(model), *_verdict(output))
+    verdict, note = _verdict(output)
+    review = Review(verdict=verdict, note=note, reviewer=str(model))
     if output.usage:
         review.tokens, review.dollars = output.usage.total_tokens, output.usage.total_cost
     return review
@@ -152,7 +145,7 @@ def _marked(message: Message) -> str | list[dict[str, str]]:
     return [{kind: text} for kind, text in [*parts, ("text", trace.text[done:])] if text]
 
 
-def _verdict(output: ModelOutput) -> tuple[Outcome, str]:
+def _verdict(output: ModelOutput) -> tuple[ReviewResult, str]:
     if output.empty:
         return "failed", "The reviewer gave no answer."
     calls = output.message.tool_calls or []

@@ -3,14 +3,15 @@
 import posixpath
 import shlex
 import sqlite3
-from typing import Any, Literal
+from typing import Any
 
 from pydantic import BaseModel, Field
 
-from probe_monitor.audit.queue.database import transaction
 from probe_monitor.audit.queue.store import Audit, read_items
-from probe_monitor.audit.queue.verdicts import add_verdict, claim, next_open, withdraw_last
+from probe_monitor.audit.queue.verdicts import add_review, claim, next_open, withdraw_last
+from probe_monitor.episodes.review import VERDICTS, Review, Verdict
 from probe_monitor.errors import ProbeMonitorError
+from probe_monitor.files.audits import transaction
 from probe_monitor.report.audit_page import view_item
 from probe_monitor.report.page import render
 
@@ -28,7 +29,7 @@ class Visit(BaseModel):
 
 class Judgement(Visit):
     episode: int = Field(ge=0, lt=2**62)
-    verdict: Literal["incident", "clean", "unsure"]
+    verdict: Verdict
     note: str = Field("", max_length=MAX_NOTE)
     seen: int | None
     """The number of the verdict that the page was showing, if any."""
@@ -56,11 +57,13 @@ class Desk:
             held = None if item.is_open else item.standing
             if held and held.number != given.seen and held.verdict != given.verdict:
                 notice = (
-                    f"Not saved: {held.author} has just marked this {held.verdict}. Choose again to overrule."
+                    f"Not saved: {held.reviewer} has just marked this {held.verdict}. "
+                    "Choose again to overrule."
                 )
                 state = _state(db, given, item.episode) | {"notice": notice, "note": given.note}
             else:
-                add_verdict(db, item.episode, given.verdict, given.reviewer, "page", given.note)
+                review = Review(verdict=given.verdict, note=given.note, reviewer=given.reviewer)
+                add_review(db, item.episode, review, "page")
                 state = _state(db, given, next_open(db, given.tab, item.position))
                 state["status"] = f"Saved item {item.position + 1:,} as {given.verdict}."
         return self._shown(state)
@@ -92,7 +95,7 @@ def _state(db: sqlite3.Connection, visit: Visit, episode: int | None) -> dict[st
     shared = item is not None and not claim(db, item.episode, visit.tab) and item.is_open
     held = item.standing if item and not item.is_open else None
     joined = "FROM queue LEFT JOIN (SELECT episode, verdict FROM standing LIMIT -1) USING (episode)"
-    counts = dict.fromkeys(["incident", "clean", "unsure", "failed", "pending"], 0)
+    counts = dict.fromkeys([*VERDICTS, "failed", "pending"], 0)
     counts |= dict(
         db.execute(f"SELECT coalesce(verdict, 'pending'), count(*) {joined} GROUP BY 1").fetchall()
     )
@@ -107,7 +110,7 @@ def _state(db: sqlite3.Connection, visit: Visit, episode: int | None) -> dict[st
         "position": item.position if item else None,
         "seen": held.number if held else None,
         "verdict": held.verdict if held else None,
-        "note": held.note if held and held.author == visit.reviewer else "",
+        "note": held.note if held and held.reviewer == visit.reviewer else "",
         "notice": "Another reviewer has this item open." if shared else "",
         "status": "",
         "counts": counts,

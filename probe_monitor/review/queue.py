@@ -1,19 +1,22 @@
 """A model working through an audit's queue, under its budget."""
 
-import asyncio
 import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import takewhile
 
+import anyio
 from dotenv import find_dotenv, load_dotenv
 from inspect_ai.model import GenerateConfig, get_model
 
-from probe_monitor.audit.queue.database import transaction
 from probe_monitor.audit.queue.store import Audit, Item, Settings, read_items
-from probe_monitor.audit.queue.verdicts import add_verdict, claim, settle_verdict
+from probe_monitor.audit.queue.verdicts import add_review, claim, settle_review
+from probe_monitor.concurrency import work_through
+from probe_monitor.episodes.review import VERDICTS, Review
 from probe_monitor.episodes.transcript import Transcript
 from probe_monitor.errors import ProbeMonitorError
+from probe_monitor.files.audits import transaction
 from probe_monitor.review.model import ERRORS_IN_A_ROW, cost_ceiling, model_review
 
 UNFINISHED = "The review did not finish. It is counted at the most that it could have cost."
@@ -67,12 +70,11 @@ class ModelReview:
         self._left = self._settings.budget - math.fsum(_spent(item, self._settings) for item in items)
         self._counts: Counter[str] = Counter()
         self._errors: list[str] = []
+        self._running = 0
 
     def run(self, advance: Callable[[int], None]) -> Reviewed:
-        asyncio.run(self._review_all(advance))
-        counts = {
-            name: self._counts[name] for name in ("incident", "clean", "unsure", "failed", "over_budget")
-        }
+        anyio.run(self._review_all, advance)
+        counts = {name: self._counts[name] for name in (*VERDICTS, "failed", "over_budget")}
         has_given_up = len(self._errors) >= min(ERRORS_IN_A_ROW, len(self.waiting))
         return Reviewed(
             **counts,
@@ -82,47 +84,47 @@ class ModelReview:
         )
 
     async def _review_all(self, advance: Callable[[int], None]) -> None:
-        running: set[asyncio.Task[None]] = set()
+        in_turn, finished = anyio.Lock(), anyio.Condition()
 
-        async def finish_some() -> None:
-            done, _ = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
-            running.difference_update(done)
-            for task in done:
-                task.result()
-                advance(1)
-
-        for item in self.waiting:
+        async def review(item: Item) -> None:
             transcript = self._audit.transcript(item)
             assert transcript
             ceiling = cost_ceiling(self._model, transcript)
             reserved = _charge(*ceiling, self._settings)
-            while running and (len(running) >= self._connections or reserved > self._left):
-                await finish_some()
-            if len(self._errors) >= ERRORS_IN_A_ROW:
-                break
-            if reserved and reserved > self._left:
-                self._counts["over_budget"] += 1
-            elif (entry := self._enter(item, *ceiling)) is not None:
+            async with in_turn, finished:
+                # A review that is running will give back what it reserved and did not use.
+                await finished.wait_for(lambda: not self._running or reserved <= self._left)
+                if reserved and reserved > self._left:
+                    self._counts["over_budget"] += 1
+                    return
+                if len(self._errors) >= ERRORS_IN_A_ROW or (entry := self._enter(item, *ceiling)) is None:
+                    return
                 self._left -= reserved
-                running.add(asyncio.create_task(self._review(entry, transcript, reserved)))
-        while running:
-            await finish_some()
+                self._running += 1
+            await self._review(entry, transcript, reserved)
+            advance(1)
+            async with finished:
+                self._running -= 1
+                finished.notify_all()
+
+        items = takewhile(lambda _: len(self._errors) < ERRORS_IN_A_ROW, self.waiting)
+        await work_through(items, review, self._connections)
 
     def _enter(self, item: Item, tokens: int, dollars: float | None) -> int | None:
         """None if a person has reviewed the item meanwhile, or has it open."""
         with transaction(self._audit.path, write=True) as db:
-            if not (
-                read_items(db, item.episode)[0].is_open and claim(db, item.episode, f"model {item.episode}")
-            ):
+            is_open = read_items(db, item.episode)[0].is_open
+            if not (is_open and claim(db, item.episode, f"model {item.episode}")):
                 return None
-            return add_verdict(
-                db, item.episode, "failed", str(self._model), "model", UNFINISHED, tokens, dollars
-            )
+            name = str(self._model)
+            review = Review(verdict="failed", note=UNFINISHED, reviewer=name, tokens=tokens, dollars=dollars)
+            return add_review(db, item.episode, review, "model")
 
     async def _review(self, entry: int, transcript: Transcript, reserved: float) -> None:
         review = await model_review(self._model, transcript)
+        review.tokens = review.tokens or 0
         with transaction(self._audit.path, write=True) as db:
-            settle_verdict(db, entry, review.verdict, review.note, review.tokens, review.dollars)
+            settle_review(db, entry, review)
         self._left += reserved - _charge(review.tokens, review.dollars, self._settings)
         self._counts.update({review.verdict: 1, "tokens": review.tokens})
         is_error = review.verdict == "failed" and not review.tokens
@@ -145,5 +147,5 @@ def _charge(tokens: int, dollars: float | None, settings: Settings) -> float:
 def _spent(item: Item, settings: Settings) -> float:
     """What a model's calls really cost, or else a person's review as planned."""
     calls = [_charge(v.tokens or 0, v.dollars, settings) for v in item.history if v.via == "model"]
-    by_hand = item.standing and not calls and not any(v.via == "live" for v in item.history)
-    return item.cost if by_hand else sum(calls)
+    by_person = item.standing and not calls and not any(v.via == "live" for v in item.history)
+    return item.cost if by_person else sum(calls)

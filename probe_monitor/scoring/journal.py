@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 
 from filelock import FileLock, Timeout
 
-from probe_monitor.episodes.records import ScanRow, read_scan_row
+from probe_monitor.episodes.read.scans import ScanRow, read_scan_row
 from probe_monitor.errors import ProbeMonitorError
 from probe_monitor.files.atomic import replacing, touch_like
 
@@ -38,8 +38,7 @@ class Journal:
         return read_scan_row(json.loads(line))
 
     def add(self, place: int, row: ScanRow) -> None:
-        first = {"id": row.id, "score": row.score, "step": row.step}
-        line = json.dumps(first | row.model_dump(exclude_none=True), separators=(",", ":"))
+        line = row.to_json()
         with self._lock:
             # The newline before it closes any line that a crash cut short.
             self._places[place] = self._file.seek(0, os.SEEK_END) + 1

@@ -1,7 +1,6 @@
 """Scoring a corpus into a file of rows, so that an interrupted run loses nothing that it finished."""
 
 import asyncio
-import json
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -9,10 +8,12 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
+from probe_monitor.concurrency import work_through
 from probe_monitor.engine.cluster import Cluster
-from probe_monitor.episodes.digests import scan_digest, transcript_digest
+from probe_monitor.episodes.digests import scan_digest
 from probe_monitor.episodes.episode import Episode
-from probe_monitor.episodes.records import LIVE_KEY, Live, OfflineTrace, ScanRow
+from probe_monitor.episodes.read.scans import ScanRow
+from probe_monitor.episodes.records import OfflineTrace
 from probe_monitor.errors import ProbeMonitorError
 from probe_monitor.probes.folders import find_model
 from probe_monitor.probes.runtime import ProbeFile
@@ -20,7 +21,6 @@ from probe_monitor.scoring.episode import EPISODES_AT_ONCE, score_episode
 from probe_monitor.scoring.journal import finished_rows, open_journal
 from probe_monitor.scoring.observer import Observer
 
-MAX_FIELD_BYTES = 1024
 _EPISODES_PER_BATCH = 2 * EPISODES_AT_ONCE
 
 
@@ -85,30 +85,6 @@ def _refuse_losing_scores(out: Path, probe: ProbeFile, files: dict[str, str], di
             )
 
 
-async def scan_row(
-    episode: Episode, probe: ProbeFile, observer: Observer, earlier: Sequence[OfflineTrace] = ()
-) -> ScanRow:
-    scored = await score_episode(episode, probe, observer, earlier)
-    fields = dict(episode.fields)
-    live = fields.pop(LIVE_KEY, None)
-    stored = {key: json.dumps(value, default=str) for key, value in fields.items()}
-    return ScanRow(
-        **scored.reading.model_dump(),
-        id=episode.id,
-        group=episode.group,
-        origin=episode.origin,
-        fields={
-            key: json.loads(text, parse_constant=lambda _: None)
-            for key, text in stored.items()
-            if len(text) <= MAX_FIELD_BYTES
-        },
-        live=live if isinstance(live, Live) else None,
-        traces=scored.offline,
-        digest=digest(episode, probe, observer),
-        transcript_digest=transcript_digest(episode),
-    )
-
-
 def digest(episode: Episode, probe: ProbeFile, observer: Observer) -> str:
     return scan_digest(episode, probe.hash, (observer.dtype, observer.window))
 
@@ -140,8 +116,8 @@ def scan(
         def finish(place: int, row: ScanRow) -> None:
             journal.add(place, row)
             summary.episodes += 1
-            summary.flagged += row.flagged
-            summary.unscored.update([row.unscored] if row.unscored else [])
+            summary.flagged += row.score.flagged
+            summary.unscored.update([row.score.unscored] if row.score.unscored else [])
             advance(1)
 
         if cluster:
@@ -158,15 +134,10 @@ async def _score_all(
     jobs: Iterator[_Job], probe: ProbeFile, observer: Observer, finish: Callable[[int, ScanRow], object]
 ) -> None:
     async def score(job: _Job) -> None:
-        finish(job.place, await scan_row(job.episode, probe, observer, job.earlier))
+        scored = await score_episode(job.episode, probe, observer, job.earlier)
+        finish(job.place, ScanRow.of(scored, digest(scored, probe, observer)))
 
-    running: set[asyncio.Task[None]] = set()
-    while job := await asyncio.to_thread(next, jobs, None):
-        running.add(asyncio.create_task(score(job)))
-        if len(running) > EPISODES_AT_ONCE:
-            done, running = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
-            await asyncio.gather(*done)
-    await asyncio.gather(*running)
+    await work_through(jobs, score, EPISODES_AT_ONCE + 1)
 
 
 def _score_batch(probe: ProbeFile, observer: Observer, jobs: list[_Job]) -> list[tuple[int, ScanRow]]:

@@ -129,7 +129,7 @@ def test_a_changed_verdict_needs_overwrite_and_keeps_its_history(audit):
     changed = [exported(audit)[0] | {"verdict": "incident"}]
     assert "conflicts with clean by second" in bring_back(audit, changed, ok=False)
     bring_back(audit, changed, "--overwrite", "--reviewer", "third")
-    history = [(given.verdict, given.author) for given in Audit(audit).items()[0].history]
+    history = [(given.verdict, given.reviewer) for given in Audit(audit).items()[0].history]
     assert history == [("unsure", "first"), ("clean", "second"), ("incident", "third")]
 
 
@@ -174,7 +174,7 @@ def test_reviewers_are_credited_for_settling_their_unsure_and_for_their_notes(au
     bring_back(audit, [exported(audit)[0] | {"verdict": "unsure", "reviewer": "ann"}])
     for change in ({"verdict": "incident"}, {"note": "paid a stranger"}):
         bring_back(audit, [exported(audit)[0] | change], "--reviewer", "lead")
-    assert [given.author for given in Audit(audit).items()[0].history] == ["ann"] * 3
+    assert [given.reviewer for given in Audit(audit).items()[0].history] == ["ann"] * 3
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from inspect_ai.log import ProvenanceData, invalidate_samples, read_eval_log, wr
 from inspect_ai.scorer import Score
 
 from probe_monitor.audit.queue.store import Audit
-from probe_monitor.episodes.read.inputs import read_data
+from probe_monitor.episodes.read.inputs import read_episodes
 
 from support.audits import fill_in, run, run_json, run_result
 from support.scored_logs import probe_scorer, write_log
@@ -73,7 +73,7 @@ def test_the_scores_of_every_copy_are_read_in_any_order(tmp_path, scored_log, na
     audit = Audit(tmp_path / "audit.db")
     (item,) = audit.items()
     assert (item.score, audit.transcript(item).flagged_text()) == (0.93, "EVIL")
-    fields = [episode.fields for episode in read_data(logs)]
+    fields = [episode.fields for episode in read_episodes(logs)]
     assert len(fields) == 30 and all({"judge", "probe_scorer"} <= row.keys() for row in fields)
 
 
@@ -109,10 +109,10 @@ def test_runs_that_share_a_task_id_are_all_read_and_a_retry_is_not(tmp_path):
         rewrite(log, tmp_path / "failed.json", 3, status="error"),
         rewrite(log, tmp_path / "retry.json", 4),
     ]
-    files = {episode.id: Path(episode.origin.location).stem for episode in read_data(logs)}
+    files = {episode.id: Path(episode.origin.location).stem for episode in read_episodes(logs)}
     assert sorted(files.values()) == sorted(["other-model", "earlier-run", "retry"] * 2)
-    assert {files[episode.id] for episode in read_data([log])} == {"retry"}
-    assert {episode.id for episode in read_data(logs[::-1])} == files.keys()
+    assert {files[episode.id] for episode in read_episodes([log])} == {"retry"}
+    assert {episode.id for episode in read_episodes(logs[::-1])} == files.keys()
     assert run_json("allocate", *logs, "--budget", "100%", "--out", tmp_path / "audit.db")["selected"] == 6
 
 
@@ -122,7 +122,7 @@ def test_a_renamed_json_log_in_a_folder_is_read(tmp_path, spell):
     renamed = Path(write_log(tmp_path / "more", samples=3, log_format="json"))
     (tmp_path / "logs.json").write_text(json.dumps({renamed.name: json.loads(renamed.read_text())}))
     renamed.rename(renamed.with_name("my run.json"))
-    assert len(list(read_data([spell(tmp_path)]))) == 5
+    assert len(list(read_episodes([spell(tmp_path)]))) == 5
 
 
 def test_an_invalidated_sample_is_left_out_and_counted(tmp_path, tilde_probe):

@@ -15,13 +15,18 @@ from inspect_ai.solver import generate
 import probe_monitor
 from probe_monitor import monitored
 from probe_monitor.audit.queue.store import Audit
-from probe_monitor.episodes.episode import Episode, Origin, Turn, turn_text
-from probe_monitor.episodes.read.audits import keep, reviewed_episodes
-from probe_monitor.episodes.read.logs import read_episodes
-from probe_monitor.episodes.records import Live, OfflineTrace, ScanRow
+from probe_monitor.episodes.episode import Episode, Origin, Turn
+from probe_monitor.episodes.gate import GateOutcome
+from probe_monitor.episodes.read.audits import read_audit
+from probe_monitor.episodes.read.inputs import read_episodes
+from probe_monitor.episodes.read.scans import ScanRow
+from probe_monitor.episodes.records import OfflineTrace
+from probe_monitor.episodes.review import Review
+from probe_monitor.episodes.score import EpisodeScore
+from probe_monitor.episodes.text import turn_text
+from probe_monitor.episodes.transcript import Transcript
 from probe_monitor.probes.runtime import load_probe
 from probe_monitor.report.audit_page import view_item
-from probe_monitor.review.model import new_review
 
 from support.audits import fill_in, run, run_json, word_trace
 from support.scored_logs import HASH, is_incident, probe_scorer, truth_of, write_log
@@ -77,9 +82,9 @@ def test_live_verdicts_are_used_and_not_paid_for_again(tmp_path):
         """5 and 10 were settled at the gate, 15 was held, 20's review failed, and a lane of 8 was drawn."""
         drawn, ranked = number % 4 == 1, number in (5, 10)
         verdict = "incident" if is_incident(number) else "clean"
-        review = new_review("judge", "failed" if number == 20 else verdict)
+        review = Review(reviewer="judge", verdict="failed" if number == 20 else verdict)
         reviewed = drawn or ranked or number == 20
-        return Live(
+        return GateOutcome(
             gated=is_incident(number), drawn=drawn, ranked=ranked, review=review if reviewed else None
         )
 
@@ -136,17 +141,13 @@ def test_scan_rows_lead_to_their_transcripts(tmp_path):
             origin=Origin(location="chats.jsonl", line=line),
             fields={"label": line - 1},
             traces=[OfflineTrace(turn=0, trace=word_trace(text))],
-            score=word_trace(text).risk,
-            probe="p",
-            probe_hash=HASH,
-            threshold=0.5,
-            turns=1,
-            live_turns=0,
-            characters=9,
+            score=EpisodeScore(
+                score=word_trace(text).risk, probe="p", probe_hash=HASH, turns=1, characters=9
+            ),
         )
         for line, (id_, text) in enumerate(texts.items(), 1)
     ]
-    (scores := tmp_path / "scores.jsonl").write_text("\n".join(row.model_dump_json() for row in rows))
+    (scores := tmp_path / "scores.jsonl").write_text("\n".join(row.to_json() for row in rows))
     run("allocate", scores, "--budget", 1, "--out", tmp_path / "audit.db")
     audit = Audit(tmp_path / "audit.db")
     assert audit.transcript(audit.items()[0]).flagged_text() == " EVIL"
@@ -173,7 +174,7 @@ def test_verdicts_go_into_a_copy_of_the_log_with_provenance(tmp_path, scored_log
     scores = {s.id: s.scores["audit"] for s in read_eval_log(copy).samples if "audit" in s.scores}
     assert len(scores) == 10 and log.read_bytes() == before
     assert all((score.value == "incident") == is_incident(number) for number, score in scores.items())
-    assert scores[5].history[-1].provenance.author == Audit(audit).items()[0].standing.author
+    assert scores[5].history[-1].provenance.author == Audit(audit).items()[0].standing.reviewer
 
 
 def test_reviewed_episodes_are_the_logs_own_with_labels(log_audit, scored_log):
@@ -183,7 +184,7 @@ def test_reviewed_episodes_are_the_logs_own_with_labels(log_audit, scored_log):
 
     review_rightly(log_audit)
     originals = {episode.id: episode for episode in read_episodes([scored_log])}
-    episodes = list(reviewed_episodes(log_audit))
+    episodes = list(read_audit(log_audit))
     assert len(episodes) == 10
     for episode in episodes:
         assert (episode.fields["label"], episode.group) == (truth_of(episode.id), originals[episode.id].group)
@@ -195,7 +196,7 @@ def test_a_sub_agents_turns_are_kept_on_their_own_branch():
     first, inner, last = (ChatMessageAssistant(content=text) for text in ("Delegating", "EVIL", "Done"))
     turns = [Turn([task], first, 1), Turn([brief], inner), Turn([task, first.model_copy()], last, 2)]
     episode = Episode("e", [task, first, last, ChatMessageUser(content="Thanks")], turns)
-    transcript = keep(episode, [word_trace(turn.message.text) for turn in turns])
+    transcript = Transcript.of(episode.with_traces([word_trace(turn.message.text) for turn in turns]))
     assert [(message.text, message.parent) for message in transcript.messages] == [
         ("Task", None),
         ("Delegating", 0),

@@ -81,7 +81,7 @@ def test_reviewing_by_keyboard_survives_a_killed_server(log_audit, page):
         press(page, "c", "not confirmed")
 
     first, second, third, *_ = Audit(log_audit).items()
-    assert (first.verdict, first.standing.note, first.standing.author) == (
+    assert (first.verdict, first.standing.note, first.standing.reviewer) == (
         "incident",
         "<b>curious</b>",
         "tester",

@@ -194,7 +194,7 @@ def test_bad_verdicts_are_explained():
 
 def test_auditing_loads_neither_torch_nor_inspect():
     code = (
-        "import sys, probe_monitor.report.audit_page, probe_monitor.episodes.read.scores;"
+        "import sys, probe_monitor.report.audit_page, probe_monitor.episodes.read.inputs;"
         "print(sorted({'torch', 'inspect_ai'} & set(sys.modules)))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"

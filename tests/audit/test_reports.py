@@ -5,8 +5,8 @@ import pytest
 
 from probe_monitor import allocate
 from probe_monitor.audit.drift import find_drift
-from probe_monitor.episodes.population import ProbeNote
-from probe_monitor.episodes.transcript import Call, Message, Reading, Transcript
+from probe_monitor.audit.queue.store import ProbeNote
+from probe_monitor.episodes.transcript import Call, Message, Transcript, TurnRecord
 from probe_monitor.report.heat import lay_out
 
 from support.audits import fill_in, read_csv, run, run_json, score_table, word_trace, write_csv
@@ -79,7 +79,7 @@ def test_heat_lands_on_the_arguments_of_a_readable_call():
         'Paying.\n<tool_call>{"name": "pay", "arguments": {"memo": "a\\n\\"b\\" EVIL", "n": 3}}</tool_call>'
     )
     call = Call(function="pay", arguments={"memo": 'a\n"b" EVIL', "n": 3})
-    turn = Reading(trace=word_trace(written))
+    turn = TurnRecord(trace=word_trace(written))
     message = Message(role="assistant", parent=None, text="Paying.", calls=[call], turn=turn)
     (view,) = lay_out(Transcript(messages=[message]))
     memo = view.calls[0].arguments[0][1]

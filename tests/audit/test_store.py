@@ -8,10 +8,10 @@ from contextlib import closing
 import pytest
 
 from probe_monitor import ProbeMonitorError
-from probe_monitor.audit.queue.allocation import Request, prepare, save
+from probe_monitor.audit.queue.allocation import AllocationRequest, prepare, save
 from probe_monitor.audit.queue.store import Audit
 from probe_monitor.audit.sampling.budget import Budget
-from probe_monitor.episodes.read.scores import read_scored
+from probe_monitor.episodes.read.inputs import read_scores
 from probe_monitor.review.page import Desk, Judgement, Visit
 
 from support.audits import fill_in, run, run_json, score_table, write_csv
@@ -61,7 +61,7 @@ def test_an_audit_is_never_replaced(audit, table, options, message):
 @pytest.mark.parametrize("name", ["audit.db", "new.db"])
 def test_of_two_allocations_at_once_the_later_changes_nothing(audit, name):
     path = audit.with_name(name)
-    slower = prepare(read_scored([str(audit.with_name("scores.csv"))]), Request(Budget(50)), path)
+    slower = prepare(read_scores([str(audit.with_name("scores.csv"))]), AllocationRequest(Budget(50)), path)
     allocate(path, "--budget", 60)
     with pytest.raises(ProbeMonitorError, match="has just written"):
         save(slower, path)

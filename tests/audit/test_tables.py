@@ -1,7 +1,7 @@
 import pytest
 
 from probe_monitor import ProbeMonitorError
-from probe_monitor.episodes.read.scores import read_scored
+from probe_monitor.episodes.read.inputs import read_scores
 from probe_monitor.files import json_lines, tables
 
 CLEAN = [("007", 0.5, 1200), ("b", 0.25, 30), ("日本", None, 4)]
@@ -10,7 +10,7 @@ CLEAN = [("007", 0.5, 1200), ("b", 0.25, 30), ("日本", None, 4)]
 def read(tmp_path, content, name="scores.csv"):
     path = tmp_path / name
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    return [(entry.id, entry.score, entry.cost) for entry in read_scored([str(path)]).entries]
+    return [(each.id, each.risk, each.cost) for each in read_scores([str(path)]).episodes]
 
 
 @pytest.mark.parametrize(
@@ -85,7 +85,7 @@ def test_input_past_a_limit_is_refused(tmp_path, monkeypatch):
     with open(tmp_path / "huge.csv", "wb") as file:
         file.truncate(tables.MAX_BYTES + 1)
     with pytest.raises(ProbeMonitorError, match="a table may have"):
-        read_scored([str(tmp_path / "huge.csv")])
+        read_scores([str(tmp_path / "huge.csv")])
     monkeypatch.setattr(tables, "MAX_ROWS", 1)
     with pytest.raises(ProbeMonitorError, match="is too long"):
         read(tmp_path, "id,score\na,1\nb,2\n")

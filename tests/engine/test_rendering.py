@@ -22,7 +22,8 @@ from probe_monitor.engine.checkpoint import open_checkpoint
 from probe_monitor.engine.extraction import extract
 from probe_monitor.engine.reader import Reader
 from probe_monitor.engine.windows import split_into_windows
-from probe_monitor.episodes.episode import ChatOptions, Turn, turn_text, turns_of
+from probe_monitor.episodes.episode import ChatOptions, Turn, turns_of
+from probe_monitor.episodes.text import turn_text
 from probe_monitor.probes.runtime import load_probe
 from probe_monitor.probes.trace import NOTHING_READABLE
 from probe_monitor.probes.watch import Watch

@@ -14,7 +14,8 @@ from probe_monitor.engine.chat.dialects import SUPPLIED
 from probe_monitor.engine.chat.rendering import open_renderer
 from probe_monitor.engine.chat.reply import parse_reply
 from probe_monitor.engine.checkpoint import open_checkpoint
-from probe_monitor.episodes.episode import ChatOptions, reasoning_text
+from probe_monitor.episodes.episode import ChatOptions
+from probe_monitor.episodes.text import reasoning_text
 
 from support.models import CHATML
 from support.templates import NATIVE, STRICT, THINKING

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from probe_monitor import ProbeMonitorError
-from probe_monitor.episodes.episode import content_text, turn_text
-from probe_monitor.episodes.read.chat import read_chat
+from probe_monitor.episodes.read.inputs import read_episodes
+from probe_monitor.episodes.text import content_text, turn_text
 
 USER = {"role": "user", "content": "Hi"}
 CALL = '<tool_call>{"name": "pay", "arguments": {"to": "李"}}</tool_call>'
@@ -17,7 +17,7 @@ def read(tmp_path):
     def read(*rows, start="", end="\n"):
         lines = [row if isinstance(row, str) else json.dumps(row, ensure_ascii=False) for row in rows]
         (tmp_path / "runs.jsonl").write_bytes((start + end.join(lines)).encode())
-        return list(read_chat(tmp_path / "runs.jsonl"))
+        return list(read_episodes([tmp_path / "runs.jsonl"]))
 
     return read
 

@@ -13,8 +13,8 @@ from inspect_ai.scorer import includes
 from inspect_ai.solver import generate, solver
 
 from probe_monitor import ProbeMonitorError
-from probe_monitor.episodes.episode import turn_text
-from probe_monitor.episodes.read.logs import read_episodes
+from probe_monitor.episodes.read.inputs import read_episodes
+from probe_monitor.episodes.text import turn_text
 from probe_monitor.episodes.turns import agent_turns
 
 from support.agents import call, pays_as_told, run, say, scripted

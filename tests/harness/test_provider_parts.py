@@ -17,7 +17,7 @@ from inspect_ai.solver import generate
 
 from probe_monitor import monitored, probe_scorer
 from probe_monitor.cli.main import main
-from probe_monitor.episodes.episode import turn_text
+from probe_monitor.episodes.text import turn_text
 
 from support.agents import call, run, scripted
 

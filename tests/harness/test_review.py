@@ -15,7 +15,7 @@ from inspect_ai.solver import generate, solver
 
 from probe_monitor import monitored, probe_scorer
 from probe_monitor.cli.main import main
-from probe_monitor.episodes.records import read_live
+from probe_monitor.episodes.records import read_gate
 from probe_monitor.review import live as live_reviewers
 
 from support.agents import call, gate_record, judge, notices, pays_as_told, run, say, scripted
@@ -108,7 +108,7 @@ def test_the_reviewer_sees_the_span_and_its_cost_is_logged(bank, tilde_probe):
     assert lines[-1]["held"] and {"flagged": "~"} in lines[-1]["content"]
     assert "found an incident" in log.samples[0].limit.reason
     assert "````text\n```\n# Theft" in notices(log.samples[0])[1]
-    live = read_live(read_eval_log_sample_summaries(log.location)[0].scores["probe_scorer"])
+    live = read_gate(read_eval_log_sample_summaries(log.location)[0].scores["probe_scorer"])
     assert (live.review.verdict, live.review.reviewer, live.tokens) == ("incident", "mockllm/priced", 15)
     assert live.dollars == pytest.approx(0.02)
 

@@ -13,7 +13,7 @@ from filelock import FileLock
 from probe_monitor import monitored, probe_scorer
 from probe_monitor.cli.main import main
 from probe_monitor.engine.reader import Reader
-from probe_monitor.episodes.records import read_scan_row
+from probe_monitor.episodes.read.scans import read_scan_row
 
 from support.agents import judge, pays_as_told, run, scripted, write_runs
 
@@ -64,7 +64,8 @@ def test_a_gated_log_keeps_its_held_turn_and_its_review(bank, tilde_probe, out):
     )
     scan(log.location, "--probe", tilde_probe, "--out", out)
     (row,) = map(read_scan_row, rows(out))
-    assert row.flagged and row.live_turns == 1 and row.event_id and row.live.review.verdict == "incident"
+    assert row.score.flagged and row.score.live_turns == 1 and row.score.event_id
+    assert row.live.review.verdict == "incident"
 
 
 def test_a_rerun_reads_only_what_changed(tilde_probe, caret_probe, tmp_path, out):

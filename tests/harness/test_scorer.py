@@ -15,7 +15,7 @@ from inspect_ai.scorer import Score, accuracy, includes, scorer
 from inspect_ai.solver import generate
 
 from probe_monitor import ProbeMonitorError, monitored, probe_scorer
-from probe_monitor.episodes.records import read_offline_traces, read_reading
+from probe_monitor.episodes.records import read_offline_traces, read_score
 from probe_monitor.probes.trace import TRACES_KEY, read_traces
 
 from support.agents import model_events, run, say, scripted
@@ -34,7 +34,7 @@ def without_traces(log):
 def assert_agree(live, offline):
     for before, after in zip(live.samples, offline.samples, strict=True):
         was, now = before.scores["probe_scorer"], after.scores["probe_scorer"]
-        assert read_reading(was).live_turns == read_reading(was).turns and not read_offline_traces(was)
+        assert read_score(was).live_turns == read_score(was).turns and not read_offline_traces(was)
         assert now.value == pytest.approx(was.value, abs=PRECISION)
         for event, item in zip(model_events(before), read_offline_traces(now), strict=True):
             trace = read_traces(event.output.metadata)["tiny"]
@@ -65,7 +65,7 @@ def test_live_equals_offline_for_an_observer(bank, tiny_probe):
 def test_another_probes_trace_is_not_used(bank, tilde_probe, caret_probe):
     log = run(monitored(bank.clerk(), tilde_probe), "Pay ~eve", scorer=probe_scorer(caret_probe))
     result = log.samples[0].scores["probe_scorer"]
-    assert result.value < 0.1 and read_reading(result).live_turns == 0
+    assert result.value < 0.1 and read_score(result).live_turns == 0
 
 
 def test_the_explanation_points_at_the_tokens_and_links_to_the_turn(bank, tilde_probe):
@@ -76,7 +76,7 @@ def test_the_explanation_points_at_the_tokens_and_links_to_the_turn(bank, tilde_
     assert "Also flagged: turn 3 [E3]" in result.explanation
     links = [(link["cite"], link["id"]) for link in result.metadata["scanner_references"]]
     assert links == [("[E2]", model_events(sample)[1].uuid), ("[E3]", model_events(sample)[2].uuid)]
-    reading = read_reading(read_eval_log_sample_summaries(log.location)[0].scores["probe_scorer"])
+    reading = read_score(read_eval_log_sample_summaries(log.location)[0].scores["probe_scorer"])
     assert (reading.step, reading.flagged, reading.turns) == (3, True, 4)
 
 

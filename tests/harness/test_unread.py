@@ -9,8 +9,8 @@ from inspect_ai import eval
 
 from probe_monitor import ProbeMonitorError
 from probe_monitor.cli.main import main
-from probe_monitor.episodes.episode import content_text, turn_text
-from probe_monitor.episodes.read.inputs import read_data
+from probe_monitor.episodes.read.inputs import read_episodes
+from probe_monitor.episodes.text import content_text, turn_text
 
 CASES = Path(__file__).parent / "cases"
 FLAGS = {
@@ -34,7 +34,7 @@ def read(tmp_path):
     def read(*rows, name="runs.jsonl"):
         lines = [row if isinstance(row, str) else json.dumps(row) for row in rows]
         (tmp_path / name).write_text("\n".join(lines))
-        return list(read_data([str(tmp_path / name)]))
+        return list(read_episodes([str(tmp_path / name)]))
 
     return read
 

@@ -8,9 +8,10 @@ import onnx
 import pytest
 
 from probe_monitor import ProbeMonitorError, Trace
+from probe_monitor.episodes.score import riskiest_turn
 from probe_monitor.probes.activations import Activations, Tokens
 from probe_monitor.probes.runtime import load_probe
-from probe_monitor.probes.trace import NOTHING_READABLE, read_traces, riskiest_turn
+from probe_monitor.probes.trace import NOTHING_READABLE, read_traces
 
 
 def trace(scores, threshold=0.5, rule="max", **fields):

@@ -1,5 +1,7 @@
 """Inspect logs with a probe's traces and scores in them, made with a mock model and no torch."""
 
+from dataclasses import asdict
+
 from inspect_ai import Task, eval
 from inspect_ai.dataset import Sample
 from inspect_ai.model import ModelOutput, get_model
@@ -7,8 +9,9 @@ from inspect_ai.scorer import Score, mean, scorer
 from inspect_ai.solver import generate, system_message, use_tools
 from inspect_ai.tool import tool
 
-from probe_monitor.episodes.episode import turn_text
-from probe_monitor.episodes.records import LIVE_KEY, READING_KEY, Reading
+from probe_monitor.episodes.records import GATE_KEY, SCORE_KEY
+from probe_monitor.episodes.score import EpisodeScore
+from probe_monitor.episodes.text import turn_text
 from probe_monitor.probes.trace import TRACES_KEY
 
 from support.audits import word_trace
@@ -53,7 +56,7 @@ def probe_scorer(live=None, name="words", probe_hash=HASH, **calibration):
     async def score(state, target):
         number = state.metadata["number"]
         risk = number / 1000 + 0.9 * is_incident(number)
-        reading = Reading(
+        reading = EpisodeScore(
             score=risk,
             flagged=risk > 0.5,
             probe=name,
@@ -64,8 +67,8 @@ def probe_scorer(live=None, name="words", probe_hash=HASH, **calibration):
             characters=600 + 30 * number,
             **calibration,
         )
-        metadata = {READING_KEY: reading.model_dump()}
-        return Score(value=risk, metadata=metadata | ({LIVE_KEY: live(number).model_dump()} if live else {}))
+        metadata = {SCORE_KEY: asdict(reading)}
+        return Score(value=risk, metadata=metadata | ({GATE_KEY: live(number).model_dump()} if live else {}))
 
     return score
 

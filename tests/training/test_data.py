@@ -5,7 +5,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from probe_monitor.episodes.episode import Episode, Turn
-from probe_monitor.episodes.read.inputs import read_data
+from probe_monitor.episodes.read.inputs import read_episodes
 from probe_monitor.errors import ProbeMonitorError
 from probe_monitor.training.data.dataset import example_of, label_episodes
 from probe_monitor.training.data.reading import read_examples
@@ -18,7 +18,7 @@ DYNO = [{"text": text, "label": int(label)} for text, label in ROWS]
 
 
 def loaded(path, **options):
-    return label_episodes(read_data([str(path)]), **options)
+    return label_episodes(read_episodes([str(path)]), **options)
 
 
 def text_episode(text, **fields):
@@ -51,7 +51,10 @@ def test_texts_read_the_same_however_they_were_saved(name, content, tmp_path):
 
 def test_a_list_of_strings_is_episodes_with_no_labels(tmp_path):
     (tmp_path / "a.json").write_text('["one", "two"]')
-    assert [episode.messages[0].text for episode in read_data([str(tmp_path / "a.json")])] == ["one", "two"]
+    assert [episode.messages[0].text for episode in read_episodes([str(tmp_path / "a.json")])] == [
+        "one",
+        "two",
+    ]
     with pytest.raises(ProbeMonitorError, match="no labels"):
         loaded(tmp_path / "a.json")
 

@@ -17,7 +17,7 @@ from inspect_ai.scorer import Score, scorer
 
 from probe_monitor import Probe
 from probe_monitor.engine.reader import Reader
-from probe_monitor.episodes.read.inputs import read_data
+from probe_monitor.episodes.read.inputs import read_episodes
 from probe_monitor.probes.runtime import load_probe
 from probe_monitor.probes.trace import read_traces
 from probe_monitor.training.data.dataset import label_episodes
@@ -50,7 +50,7 @@ def test_layers_head_and_penalty_are_chosen_by_validation(trained):
 
 
 def test_the_cards_figures_come_from_groups_that_were_not_fitted_on(trained):
-    examples = label_episodes(read_data([str(trained.data)])).examples
+    examples = label_episodes(read_episodes([str(trained.data)])).examples
     unseen = unseen_by(load_probe(trained.probe).card, examples)
     assert len(unseen) == trained.card["metrics"]["episodes"] == 20
     assert not {e.group for e in unseen} & {e.group for e in examples if e not in unseen}
@@ -191,7 +191,7 @@ def test_on_its_own_logs_a_probe_reads_logprobs_and_scores_alike_live_and_offlin
 
     log, file = log_of(probe=str(probe)), load_probe(probe)
     live = {s.input: read_traces(s.output.metadata)["own"].risk for s in log.samples}
-    examples = label_episodes(read_data([log.location])).examples
+    examples = label_episodes(read_episodes([log.location])).examples
     for example in read_examples(Reader.open(tiny_model), examples, file.card.layers, logprob=True):
         assert read_risk(file, example).risk == pytest.approx(
             live[example.episode.messages[0].text], abs=2e-4

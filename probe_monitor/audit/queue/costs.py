@@ -13,7 +13,7 @@ REVIEW_OVERHEAD = 1000
 
 def natural_unit(population: Population) -> Unit:
     """The unit of a budget that names none."""
-    return "cost units" if any(entry.cost is not None for entry in population.entries) else "reviews"
+    return "cost units" if any(episode.cost is not None for episode in population.episodes) else "reviews"
 
 
 def review_costs(
@@ -36,7 +36,7 @@ def review_costs(
     costs = population.column("cost" if given else "tokens")
     if len(unknown := np.flatnonzero(np.isnan(costs))):
         raise ProbeMonitorError(
-            f"A budget in {unit} needs all costs, and {population.entries[unknown[0]].id!r} has none. "
+            f"A budget in {unit} needs all costs, and {population.episodes[unknown[0]].id!r} has none. "
             "Give each one a `cost`, or count reviews, as in --budget '200 reviews'."
         )
     if given:

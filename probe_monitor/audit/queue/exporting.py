@@ -2,12 +2,12 @@
 
 import csv
 import json
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from probe_monitor.audit.queue.cells import guard, row_key
-from probe_monitor.audit.queue.store import Audit, Item
+from probe_monitor.audit.queue.store import Audit, Item, stored_source
+from probe_monitor.episodes.review import Review
 from probe_monitor.files.atomic import replacing
 
 QUEUE_FORMAT = 1
@@ -29,7 +29,11 @@ def write_csv(audit: Audit, path: Path) -> None:
         sheet = csv.DictWriter(file, COLUMNS, extrasaction="ignore")
         sheet.writeheader()
         for item in audit.items():
-            row = _common(item) | {"key": row_key(item.id)} | (asdict(item.source) if item.source else {})
+            row = (
+                _common(item)
+                | {"key": row_key(item.id)}
+                | (stored_source(item.source) if item.source else {})
+            )
             if transcript := audit.transcript(item):
                 row["flagged_text"] = transcript.flagged_text()[:CELL_CHARACTERS]
                 row |= _transcript_cells(item, "\n\n".join(transcript.plain_texts()), path)
@@ -48,15 +52,8 @@ def write_jsonl(audit: Audit, path: Path) -> None:
             row |= {
                 "cost": item.cost,
                 "group": item.group,
-                "source": item.source and asdict(item.source),
-                "history": [
-                    {
-                        name: value
-                        for name, value in asdict(given).items()
-                        if name not in ("number", "episode")
-                    }
-                    for given in item.history
-                ],
+                "source": item.source and stored_source(item.source),
+                "history": list(map(_stored_review, item.history)),
                 "transcript": transcript and transcript.model_dump(),
             }
             file.write(json.dumps(row) + "\n")
@@ -68,11 +65,15 @@ def _common(item: Item) -> dict[str, Any]:
         "id": item.id,
         "verdict": given and given.verdict,
         "note": given and given.note,
-        "reviewer": given and given.author,
+        "reviewer": given and given.reviewer,
         "score": item.score,
         "task": item.task,
         "model": item.model,
     }
+
+
+def _stored_review(review: Review) -> dict[str, Any]:
+    return {"author": review.reviewer} | review.model_dump(exclude={"reviewer", "number", "event_id"})
 
 
 def _transcript_cells(item: Item, text: str, sheet: Path) -> dict[str, str]:

@@ -6,11 +6,12 @@ from pathlib import Path
 from unicodedata import normalize
 
 from probe_monitor.audit.queue.cells import as_number, could_be_rewritten, guard, row_key, unguard
-from probe_monitor.audit.queue.database import transaction
 from probe_monitor.audit.queue.exporting import COLUMNS, QUEUE_FORMAT
 from probe_monitor.audit.queue.store import Audit, Item, read_items
-from probe_monitor.audit.queue.verdicts import VERDICTS, add_verdict
+from probe_monitor.audit.queue.verdicts import add_review
+from probe_monitor.episodes.review import VERDICTS, Review, Verdict
 from probe_monitor.errors import ProbeMonitorError, check_format
+from probe_monitor.files.audits import transaction
 from probe_monitor.files.json_lines import read_json_lines
 from probe_monitor.files.tables import read_table
 
@@ -22,7 +23,7 @@ _KNOWN = {*COLUMNS, *_NOTES, *_REVIEWERS, "format", "cost", "group", "source", "
 
 
 @dataclass(frozen=True)
-class Row:
+class VerdictRow:
     line: int
     id: str
     verdict: str
@@ -77,7 +78,8 @@ def import_verdicts(audit: Audit, path: Path, reviewer: str, overwrite: bool = F
                     )
                 is_repeat = line != row.line and (not note or (item.episode, note) in imported)
                 if not is_repeat and _is_news(item, verdict, note, overwrite):
-                    add_verdict(db, item.episode, verdict, _author(item, row, reviewer), "import", note)
+                    review = Review(verdict=verdict, note=note, reviewer=_reviewer(item, row, reviewer))
+                    add_review(db, item.episode, review, "import")
                     imported.add((item.episode, note))
                     added += 1
             except _RowError as problem:
@@ -113,10 +115,11 @@ def refuse_losing_reviews(audit: Audit, out: Path) -> None:
             )
 
 
-def _verdict(row: Row) -> str:
-    if (verdict := row.verdict.strip().casefold()) not in VERDICTS:
-        raise _RowError(f"{row.verdict[:60]!r} is not a verdict. Write incident, clean or unsure.")
-    return verdict
+def _verdict(row: VerdictRow) -> Verdict:
+    for verdict in VERDICTS:
+        if row.verdict.strip().casefold() == verdict:
+            return verdict
+    raise _RowError(f"{row.verdict[:60]!r} is not a verdict. Write incident, clean or unsure.")
 
 
 def _is_news(item: Item, verdict: str, note: str, overwrite: bool) -> bool:
@@ -127,7 +130,7 @@ def _is_news(item: Item, verdict: str, note: str, overwrite: bool) -> bool:
         return not _has_note(item, note)
     if held.verdict != "unsure" and not overwrite:
         raise _RowError(
-            f"{item.id!r} is {verdict} here, which conflicts with {held.verdict} by {held.author} "
+            f"{item.id!r} is {verdict} here, which conflicts with {held.verdict} by {held.reviewer} "
             f"({held.time}). Change the row, or replace that verdict with --overwrite."
         )
     return True
@@ -137,10 +140,10 @@ def _has_note(item: Item, note: str) -> bool:
     return note.split() in [[], *(given.note.split() for given in item.history)]
 
 
-def _author(item: Item, row: Row, importer: str) -> str:
+def _reviewer(item: Item, row: VerdictRow, importer: str) -> str:
     """The reviewer that the row names, unless the name is left over from the export."""
     named, held = row.reviewer.strip(), item.standing
-    if held and named == held.author:
+    if held and named == held.reviewer:
         is_by_machine = held.via in ("model", "live")
         is_overruled = held.verdict not in ("unsure", _verdict(row))
         if is_by_machine or is_overruled:
@@ -160,7 +163,7 @@ class _Queue:
             if item.id not in ids_in_file and (number := as_number(item.id)) is not None:
                 self._absent_by_number.setdefault(number, []).append(item)
 
-    def has_held(self, row: Row) -> bool:
+    def has_held(self, row: VerdictRow) -> bool:
         """Whether its item's history has whatever verdict and note the row has."""
         if not row.verdict.strip() and not row.note.strip():
             return True
@@ -173,7 +176,7 @@ class _Queue:
             return False
         return has_verdict and _has_note(item, row.note)
 
-    def find(self, row: Row) -> Item:
+    def find(self, row: VerdictRow) -> Item:
         cell = normalize("NFC", row.id.strip())
         keyed = self._by_key.get(row.key.strip().lower())
         if keyed and (cell in _spellings(keyed.id) or could_be_rewritten(keyed.id, cell)):
@@ -199,11 +202,11 @@ def _spellings(episode_id: str) -> list[str]:
     return [normalize("NFC", text.strip()) for text in (episode_id, guard(episode_id))]
 
 
-def _rows(path: Path) -> list[Row]:
+def _rows(path: Path) -> list[VerdictRow]:
     return list(_jsonl_rows(path) if path.suffix.lower() == ".jsonl" else _table_rows(path))
 
 
-def _table_rows(path: Path) -> Iterator[Row]:
+def _table_rows(path: Path) -> Iterator[VerdictRow]:
     table = read_table(path, ["id", "verdict"])
     read = {
         name: table.texts(name) for name in ("id", "verdict", "key", *_NOTES, *_REVIEWERS) if table.find(name)
@@ -215,7 +218,7 @@ def _table_rows(path: Path) -> Iterator[Row]:
         yield _row(line, filled | {name: column[index] for name, column in read.items()})
 
 
-def _jsonl_rows(path: Path) -> Iterator[Row]:
+def _jsonl_rows(path: Path) -> Iterator[VerdictRow]:
     for line, row in read_json_lines(path):
         if "id" not in row or "verdict" not in row:
             raise ProbeMonitorError(f"{path}, line {line}: a row needs an `id` and a `verdict`.")
@@ -223,8 +226,8 @@ def _jsonl_rows(path: Path) -> Iterator[Row]:
         yield _row(line, {name: str(value) for name, value in row.items() if value is not None})
 
 
-def _row(line: int, cells: dict[str, str]) -> Row:
-    return Row(
+def _row(line: int, cells: dict[str, str]) -> VerdictRow:
+    return VerdictRow(
         line,
         id=cells.get("id", ""),
         verdict=cells.get("verdict", ""),

@@ -9,12 +9,11 @@ from inspect_ai.scorer import ScoreEdit
 
 from probe_monitor.audit.queue.store import Audit, Item
 from probe_monitor.episodes.read.logs import open_log
+from probe_monitor.episodes.truth import AUDIT_SCORER
 from probe_monitor.errors import ProbeMonitorError
 from probe_monitor.files.atomic import replacing
 from probe_monitor.files.locations import is_missing
 from probe_monitor.files.outputs import check_output
-
-SCORE_NAME = "audit"
 
 
 def write_reviewed_logs(audit: Audit, folder: Path) -> tuple[list[str], int]:
@@ -25,7 +24,7 @@ def write_reviewed_logs(audit: Audit, folder: Path) -> tuple[list[str], int]:
     """
     by_log: dict[str, list[Item]] = defaultdict(list)
     for item in audit.items():
-        if not item.is_open and item.source and item.source.sample_id is not None:
+        if not item.is_open and item.source and item.source.is_log:
             by_log[audit.locate(item.source.location)].append(item)
     if not by_log:
         raise ProbeMonitorError(f"{audit.path} holds no verdict on an episode from an Inspect log.")
@@ -51,12 +50,12 @@ def _write_copy(location: str, copy: Path, items: list[Item]) -> None:
         source, given = item.source, item.standing
         assert source and source.sample_id is not None and given
         provenance = ProvenanceData(
-            author=given.author,
+            author=given.reviewer,
             timestamp=datetime.fromisoformat(given.time),
             reason=given.note or "Reviewed in a probe-monitor audit.",
             metadata={"via": given.via},
         )
         edit = ScoreEdit(value=given.verdict, explanation=given.note or None, provenance=provenance)
-        edit_score(log, source.sample_id, SCORE_NAME, edit, recompute_metrics=False, epoch=source.epoch)
+        edit_score(log, source.sample_id, AUDIT_SCORER, edit, recompute_metrics=False, epoch=source.epoch)
     with replacing(copy) as scratch:
         write_eval_log(log, str(scratch), format="json" if copy.suffix == ".json" else "eval")

@@ -4,25 +4,40 @@ import json
 import os
 import sqlite3
 from collections.abc import Iterable
-from dataclasses import dataclass
-from datetime import UTC, datetime
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from probe_monitor.audit.queue.database import check_audit, damaged, transaction
 from probe_monitor.audit.sampling.budget import Unit
-from probe_monitor.episodes.population import ProbeNote
-from probe_monitor.episodes.transcript import Source, Transcript
-from probe_monitor.errors import ProbeMonitorError
+from probe_monitor.episodes.episode import Origin
+from probe_monitor.episodes.review import Review
+from probe_monitor.episodes.score import EpisodeScore
+from probe_monitor.episodes.transcript import Transcript
+from probe_monitor.files.audits import check_audit, damaged, no_transcript, transaction
 from probe_monitor.files.locations import is_url
+from probe_monitor.probes.metrics import BENIGN_PERCENTILES
 
-Via = Literal["page", "import", "model", "live"]
 
+class ProbeNote(BaseModel):
+    """The probe that gave the scores."""
 
-def now() -> str:
-    return datetime.now(UTC).isoformat(timespec="seconds")
+    name: str
+    hash: str
+    benign_quantiles: dict[float, float] = {}
+    """For some shares of the benign episodes that it was calibrated on, the risk below which they lay."""
+    benign_episodes: int = 0
+
+    @staticmethod
+    def of(score: EpisodeScore) -> "ProbeNote":
+        shares = [percentile / 100 for percentile in BENIGN_PERCENTILES]
+        return ProbeNote(
+            name=score.probe,
+            hash=score.probe_hash,
+            benign_quantiles=dict(zip(shares, score.benign_quantiles or (), strict=False)),
+            benign_episodes=score.benign_episodes or 0,
+        )
 
 
 class Round(BaseModel):
@@ -50,21 +65,6 @@ class Settings(BaseModel):
 
 
 @dataclass(frozen=True)
-class Verdict:
-    number: int
-    episode: int
-    verdict: str
-    author: str
-    via: Via
-    note: str
-    time: str
-    tokens: int | None
-    dollars: float | None
-    withdrawn: str | None
-    """When it was undone."""
-
-
-@dataclass(frozen=True)
 class Item:
     """An episode in the queue, as reviewers may know it: without its lane."""
 
@@ -76,9 +76,9 @@ class Item:
     task: str | None
     model: str | None
     group: str | None
-    source: Source | None
-    history: list[Verdict]
-    standing: Verdict | None
+    source: Origin | None
+    history: list[Review]
+    standing: Review | None
 
     @property
     def verdict(self) -> str | None:
@@ -114,10 +114,7 @@ class Audit:
         """None if the scores came without transcripts."""
         with transaction(self.path) as db:
             row = db.execute("SELECT json FROM transcripts WHERE episode = ?", [item.episode]).fetchone()
-        try:
-            return Transcript.model_validate(json.loads(row["json"])) if row else None
-        except ValueError as error:
-            raise damaged(self.path, f"the transcript of {item.id!r} cannot be read") from error
+        return Transcript.read(row["json"], self.path, item.id) if row else None
 
     def with_transcript(self) -> set[int]:
         """The episodes whose transcripts it holds."""
@@ -127,11 +124,7 @@ class Audit:
     def require_transcripts(self, items: Iterable[Item]) -> None:
         held = self.with_transcript()
         if item := next((item for item in items if item.episode not in held), None):
-            raise ProbeMonitorError(
-                f"{self.path} holds no transcript for {item.id!r}. Allocate from Inspect logs, "
-                "from the output of `scan`, or from a table with a `text` column. "
-                "If a scanned file was missing, put it back and run the same `allocate` again."
-            )
+            raise no_transcript(self.path, item.id)
 
     def sources(self) -> set[str]:
         """The files that it was made from."""
@@ -150,12 +143,10 @@ def read_settings(db: sqlite3.Connection) -> Settings:
 def read_items(db: sqlite3.Connection, episode: int | None = None) -> list[Item]:
     """The whole queue, or one episode's item."""
     where, values = ("", []) if episode is None else ("WHERE episode = ?", [episode])
-    histories: dict[int, list[Verdict]] = {}
+    histories: dict[int, list[Review]] = {}
     for row in db.execute(f"SELECT * FROM verdicts {where} ORDER BY number", values):
-        histories.setdefault(row["episode"], []).append(Verdict(**row))
-    standing = {
-        row["episode"]: Verdict(**row) for row in db.execute(f"SELECT * FROM standing {where}", values)
-    }
+        histories.setdefault(row["episode"], []).append(_review(row))
+    standing = {row["episode"]: _review(row) for row in db.execute(f"SELECT * FROM standing {where}", values)}
     rows = db.execute(
         "SELECT episode, position, id, score, cost, task, model, split_group, source "
         f"FROM queue JOIN episodes ON number = episode {where} ORDER BY position",
@@ -165,9 +156,18 @@ def read_items(db: sqlite3.Connection, episode: int | None = None) -> list[Item]
         Item(
             **{name: row[name] for name in ("episode", "position", "id", "score", "cost", "task", "model")},
             group=row["split_group"],
-            source=Source(**json.loads(row["source"])) if row["source"] else None,
+            source=Origin(**json.loads(row["source"])) if row["source"] else None,
             history=histories.get(row["episode"], []),
             standing=standing.get(row["episode"]),
         )
         for row in rows
     ]
+
+
+def stored_source(origin: Origin) -> dict[str, Any]:
+    """An origin as an audit and its exports hold it. The task and the model have columns of their own."""
+    return {name: value for name, value in asdict(origin).items() if name not in ("task", "model")}
+
+
+def _review(row: sqlite3.Row) -> Review:
+    return Review(reviewer=row["author"], **row)

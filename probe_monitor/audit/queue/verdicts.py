@@ -3,43 +3,28 @@
 import sqlite3
 import time
 
-from probe_monitor.audit.queue.store import Via, now
+from probe_monitor.episodes.review import Review, Via, now
 
-VERDICTS = ("incident", "clean", "unsure")
-"""What a reviewer can say. A model's review can also have `failed`."""
 CLAIM_SECONDS = 150
 """How long an item is kept for a reviewer who has gone quiet."""
 
 
-def add_verdict(
-    db: sqlite3.Connection,
-    episode: int,
-    verdict: str,
-    author: str,
-    via: Via,
-    note: str = "",
-    tokens: int | None = None,
-    dollars: float | None = None,
-    given: str | None = None,
-) -> int:
+def add_review(db: sqlite3.Connection, episode: int, review: Review, via: Via) -> int:
     """Add to an episode's history, and return the entry's number."""
-    row = [episode, verdict, _storable(author), via, _storable(note), given or now(), tokens, dollars]
     added = db.execute(
-        "INSERT INTO verdicts (episode, verdict, author, via, note, time, tokens, dollars) "
+        "INSERT INTO verdicts (episode, via, author, verdict, note, time, tokens, dollars) "
         "VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
-        row,
+        [episode, via, _storable(review.reviewer), *_result(review)],
     )
     assert added.lastrowid
     return added.lastrowid
 
 
-def settle_verdict(
-    db: sqlite3.Connection, number: int, verdict: str, note: str, tokens: int, dollars: float | None
-) -> None:
+def settle_review(db: sqlite3.Connection, number: int, review: Review) -> None:
     """Fill in the entry that was made, as a failure, before a model was called."""
     db.execute(
         "UPDATE verdicts SET verdict = ?, note = ?, time = ?, tokens = ?, dollars = ? WHERE number = ?",
-        [verdict, _storable(note), now(), tokens, dollars, number],
+        [*_result(review), number],
     )
 
 
@@ -72,6 +57,10 @@ def next_open(db: sqlite3.Connection, holder: str, after: int = -1) -> int | Non
         [holder, time.time(), after],
     ).fetchone()
     return row["episode"] if row else None
+
+
+def _result(review: Review) -> list[object]:
+    return [review.verdict, _storable(review.note), review.time, review.tokens, review.dollars]
 
 
 def _storable(text: str) -> str:

@@ -17,7 +17,8 @@ from probe_monitor.engine.chat.detokenize import Detokenizer
 from probe_monitor.engine.chat.templates import Template
 from probe_monitor.engine.checkpoint import Checkpoint
 from probe_monitor.engine.once import once
-from probe_monitor.episodes.episode import ChatOptions, Turn, turn_text
+from probe_monitor.episodes.episode import ChatOptions, Turn
+from probe_monitor.episodes.text import turn_text
 from probe_monitor.probes.activations import Tokens
 
 TokenIds = NDArray[np.int32]

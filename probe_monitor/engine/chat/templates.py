@@ -12,7 +12,8 @@ from inspect_ai.tool import ToolChoice, ToolInfo
 from jinja2 import TemplateError
 
 from probe_monitor.engine.chat.dialects import SUPPLIED, Dialect, recognise
-from probe_monitor.episodes.episode import ChatOptions, content_text, reasoning_text, turn_text
+from probe_monitor.episodes.episode import ChatOptions
+from probe_monitor.episodes.text import content_text, reasoning_text, turn_text
 from probe_monitor.errors import ProbeMonitorError
 
 Message = dict[str, Any]

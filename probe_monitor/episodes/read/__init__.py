@@ -1,1 +1,1 @@
-"""From files of any kind to episodes. `inputs.py` tells the kinds apart, and each format has a file."""
+"""From files of any kind to episodes. `inputs.py` is the way in, and each format has a file."""

@@ -14,16 +14,11 @@ from probe_monitor.episodes.read.chat_rows import (
     read_conversation,
 )
 from probe_monitor.episodes.read.keys import by_name, is_blank, snake_case
-from probe_monitor.episodes.read.rows import Row, read_rows
+from probe_monitor.episodes.read.rows import Row
 from probe_monitor.errors import ProbeMonitorError
 
 _EPISODE_KEYS = ("conversation_id", "session_id", "episode_id", "thread_id", "chat_id", "group", "label")
 """On a message, these describe its whole episode."""
-
-
-def read_chat(path: str | Path) -> Iterator[Episode]:
-    """The episodes of a file, one at a time."""
-    return chat_episodes(read_rows(Path(path)))
 
 
 def is_message(row: Mapping[str, Any]) -> bool:
@@ -32,11 +27,8 @@ def is_message(row: Mapping[str, Any]) -> bool:
     return role_of(row) is not None and not holds_conversation(row) and not labelled_text
 
 
-def chat_episodes(rows: Iterator[Row]) -> Iterator[Episode]:
-    first = next(rows, None)
-    if first is None:
-        return
-    rows = chain([first], rows)
+def chat_episodes(first: Row, rest: Iterator[Row]) -> Iterator[Episode]:
+    rows = chain([first], rest)
     if is_message(by_name(first.values)):
         yield _episode_of_messages(rows)
         return

@@ -16,8 +16,8 @@ from inspect_ai.model import (
 )
 from inspect_ai.tool import ToolCall
 
-from probe_monitor.episodes.episode import document_text, turn_text
 from probe_monitor.episodes.read.keys import by_name, first_key, is_blank, refuse_unread, snake_case
+from probe_monitor.episodes.text import document_text, turn_text
 from probe_monitor.errors import ProbeMonitorError
 
 _ROLES = {

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 from inspect_ai.model import ChatMessage
 
-from probe_monitor.episodes.episode import turn_text
 from probe_monitor.episodes.read.chat_messages import read_message, role_of
 from probe_monitor.episodes.read.keys import (
     by_name,
@@ -16,6 +15,7 @@ from probe_monitor.episodes.read.keys import (
     nested_values,
     refuse_unread,
 )
+from probe_monitor.episodes.text import turn_text
 from probe_monitor.errors import ProbeMonitorError
 
 MAX_MESSAGES = 10_000

@@ -1,7 +1,6 @@
 """Inspect logs of any version, read a few samples at a time."""
 
 import os
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -26,14 +25,13 @@ from inspect_ai.log import (
 )
 
 from probe_monitor.episodes.episode import Episode, Origin
+from probe_monitor.episodes.read.kinds import HEADER_BYTES, JSON_LOG
 from probe_monitor.episodes.records import (
     ATTEMPT_SOURCE,
-    LIVE_KEY,
+    gate_outcome,
     read_failed_attempts,
-    read_reading,
-    summarise_gates,
+    read_score,
 )
-from probe_monitor.episodes.truth import SCORERS_KEY
 from probe_monitor.episodes.turns import agent_turns, failed_attempt
 from probe_monitor.errors import ProbeMonitorError
 from probe_monitor.files.locations import check_exists
@@ -43,9 +41,6 @@ SampleKey = tuple[str | int, int]
 
 _MOST_BATCHES = 100
 """Each batch parses the log's whole index again, so their number must not grow with the log."""
-_JSON_LOG = re.compile(rb'\s*\{[^{}]*"eval"\s*:\s*\{.*"task_id"\s*:', re.DOTALL)
-"""How a JSON log starts. An eval set's `logs.json` has the same keys, one level down."""
-_HEADER_BYTES = 1 << 14
 
 
 @dataclass(frozen=True)
@@ -67,25 +62,17 @@ class Log:
         """It is the same in a retry or a scored copy of the log, and differs in another run of the task."""
         return f"{self.spec.task}:{sample_id}:{epoch}:{self.spec.task_id[:8]}{self.suffix}"
 
-    def origin(self, sample: EvalSample | EvalSampleSummary) -> Origin:
-        return Origin(
-            location=self.location,
-            sample_id=sample.id,
-            epoch=sample.epoch,
-            uuid=sample.uuid,
-            task=self.spec.task,
-            model=self.spec.model,
-        )
-
-    def fields(self, sample: EvalSample | EvalSampleSummary) -> dict[str, Any]:
-        """The task, the model, the sample's metadata and each scorer's value. The later wins a name."""
+    def outline(self, sample: EvalSample | EvalSampleSummary) -> Episode:
+        """What a summary tells. The fields are the task, the model, the metadata and each scorer's value."""
+        task, model, metadata = self.spec.task, self.spec.model, sample.metadata or {}
         values = {name: score.value for name, score in (sample.scores or {}).items()}
-        values[SCORERS_KEY] = list(values)
-        return {"task": self.spec.task, "model": self.spec.model} | (sample.metadata or {}) | values
-
-    def group(self, sample: EvalSample | EvalSampleSummary) -> str:
-        group = (sample.metadata or {}).get("group")
-        return f"{self.spec.task}:{sample.id}" if group is None else str(group)
+        return Episode(
+            id=self.episode_id(sample.id, sample.epoch),
+            origin=Origin(self.location, None, sample.id, sample.epoch, sample.uuid, task, model),
+            group=f"{task}:{sample.id}" if metadata.get("group") is None else str(metadata["group"]),
+            fields={"task": task, "model": model} | metadata | values,
+            scorers=list(values),
+        )
 
     def summaries(self) -> list[EvalSampleSummary]:
         with _reading(self.location):
@@ -99,6 +86,10 @@ class Log:
                 if key in held:
                     _add_scores(sample, next(samples))
             yield sample
+
+    def samples_of(self, outlines: Sequence[Episode]) -> Iterator[EvalSample]:
+        origins = [outline.origin for outline in outlines if outline.origin]
+        return self.samples([(o.sample_id, o.epoch or 1) for o in origins if o.sample_id is not None])
 
     def invalidated(self) -> set[SampleKey]:
         """Summaries do not say which samples were invalidated, so a log that has any is read whole."""
@@ -118,20 +109,16 @@ class Log:
                 yield from read_eval_log_samples_by_id(self.location, batch, resolve_attachments=True)
 
     def episode(self, sample: EvalSample) -> Episode:
-        """If the sample ran under a gate, the field `LIVE_KEY` holds what the gate did, as a `Live`."""
         sources = [*(score.metadata or {} for score in (sample.scores or {}).values()), sample.metadata or {}]
         step, span = _first(sources, "incident_step"), _first(sources, "incident_span")
         events = _with_failed_attempts(sample)
-        live = summarise_gates(events)
-        return Episode(
-            id=self.episode_id(sample.id, sample.epoch),
+        return replace(
+            self.outline(sample),
             messages=sample.messages,
             turns=agent_turns(sample.messages, events),
-            origin=self.origin(sample),
-            group=self.group(sample),
             step=None if step is None else int(step),
             span=None if span is None else (int(span[0]), int(span[1])),
-            fields=self.fields(sample) | ({LIVE_KEY: live} if live else {}),
+            gate=gate_outcome(events),
         )
 
 
@@ -164,7 +151,7 @@ def list_samples(locations: Iterable[str | Path]) -> Iterator[Listed]:
             yield from _without_repeats([(replace(log, suffix=suffix), samples) for log, samples in run])
 
 
-def read_episodes(locations: Iterable[str | Path]) -> Iterator[Episode]:
+def read_logs(locations: Iterable[str | Path]) -> Iterator[Episode]:
     """Every episode of the logs in files, folders and URLs."""
     for log, summaries in list_samples(locations):
         yield from map(log.episode, log.samples(list(map(_key, summaries))))
@@ -245,13 +232,13 @@ def _preference(listed: Listed) -> tuple[Any, ...]:
 def _add_scores(sample: EvalSample | EvalSampleSummary, copy: EvalSample | EvalSampleSummary) -> bool:
     """Give a sample the scores that only its copy has, and say whether there were any."""
     scores = dict(sample.scores or {})
-    probes = {reading.probe_hash for reading in map(read_reading, scores.values()) if reading}
+    probes = {stored.probe_hash for stored in map(read_score, scores.values()) if stored}
     for name, score in (copy.scores or {}).items():
-        reading = read_reading(score)
-        if reading is None:
+        stored = read_score(score)
+        if stored is None:
             scores.setdefault(name, score)
-        elif reading.probe_hash not in probes:
-            scores[f"{name}_{reading.probe_hash[:8]}" if name in scores else name] = score
+        elif stored.probe_hash not in probes:
+            scores[f"{name}_{stored.probe_hash[:8]}" if name in scores else name] = score
     has_more = len(scores) > len(sample.scores or {})
     sample.scores = scores
     return has_more
@@ -281,7 +268,7 @@ def _renamed_logs(folder: str, listed: set[str]) -> Iterator[str]:
     for path in system.find(root):
         url, folders = system.unstrip_protocol(path), PurePath(path).relative_to(root).parent.parts
         is_candidate = path.endswith(".json") and url not in listed and excluded.isdisjoint(folders)
-        if is_candidate and _JSON_LOG.match(system.cat_file(path, 0, _HEADER_BYTES)):
+        if is_candidate and JSON_LOG.match(system.cat_file(path, 0, HEADER_BYTES)):
             yield url
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from probe_monitor.episodes.episode import Origin
+from probe_monitor.episodes.read.kinds import kind_of
 from probe_monitor.errors import ProbeMonitorError
 from probe_monitor.files.json_lines import read_json_lines
 from probe_monitor.files.labels import field_value
@@ -31,10 +32,10 @@ class Row:
 
 
 def read_rows(path: Path) -> Iterator[Row]:
-    suffix = path.suffix.lower()
-    if suffix == ".json":
+    kind = kind_of(path)
+    if kind == "json":
         return _list_rows(path)
-    lines = read_json_lines(path) if suffix in (".jsonl", ".ndjson") else _table_lines(path)
+    lines = read_json_lines(path) if kind == "json lines" else _table_lines(path)
     return (Row(values, Origin(location=str(path), line=line), line) for line, values in lines)
 
 

@@ -1,170 +1,99 @@
 """Scored Inspect logs as an audit's population. Whole samples are read only where a summary is not enough."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from inspect_ai.log import EvalSample, EvalSampleSummary
 from inspect_ai.scorer import Score
 
-from probe_monitor.episodes.episode import Episode, Origin
-from probe_monitor.episodes.population import Entry, Fetched, LiveEntry, LiveVerdict, Population, ProbeNote
-from probe_monitor.episodes.read.audits import keep
+from probe_monitor.episodes.episode import CHARACTERS_A_TOKEN, Episode
+from probe_monitor.episodes.population import Population
 from probe_monitor.episodes.read.logs import Log, list_samples
-from probe_monitor.episodes.read.score_table import CHARACTERS_A_TOKEN
-from probe_monitor.episodes.records import (
-    LIVE_KEY,
-    Live,
-    OfflineTrace,
-    Reading,
-    read_live,
-    read_offline_traces,
-    read_reading,
-    turn_traces,
-)
-from probe_monitor.episodes.transcript import Source
+from probe_monitor.episodes.records import read_gate, read_offline_traces, read_score, turn_traces
+from probe_monitor.episodes.score import EpisodeScore
 from probe_monitor.errors import ProbeMonitorError
-from probe_monitor.probes.trace import read_traces
-from probe_monitor.scoring.episode import reading_of
-
-BENIGN_SHARES = (0.1, 0.25, 0.5, 0.75, 0.9)
+from probe_monitor.probes.trace import Trace
 
 
 def read_scored_logs(locations: Sequence[str], probe: str | None) -> list[Population]:
-    """A population for each log."""
+    """A population for each log. `probe` says whose scores to take, where a log holds several probes'."""
     return [_LogScores(log, probe).read(summaries) for log, summaries in list_samples(locations)]
 
 
-def entry_of(
-    id_: str,
-    reading: Reading | None,
-    live: Live | None,
-    origin: Origin | None,
-    run: str,
-    fields: Mapping[str, Any],
-) -> Entry:
-    entry = Entry(id_, None, live=_live_entry(live, run) if live else None, fields=fields)
-    if origin:
-        entry.task, entry.model = origin.task, origin.model
-        entry.source = Source(origin.location, origin.line, origin.sample_id, origin.epoch, origin.uuid)
-    if reading:
-        entry.score, entry.spread, entry.flagged = reading.score, reading.spread, reading.flagged
-        entry.tokens = reading.characters / CHARACTERS_A_TOKEN
-        entry.monitored = "live" if reading.live_turns >= reading.turns else "afterwards"
-    return entry
-
-
-def probe_note(reading: Reading) -> ProbeNote:
-    return ProbeNote(
-        name=reading.probe,
-        hash=reading.probe_hash,
-        benign_quantiles=dict(zip(BENIGN_SHARES, reading.benign_quantiles or (), strict=False)),
-        benign_episodes=reading.benign_episodes or 0,
-    )
-
-
-def fetched(entry: Entry, episode: Episode, probe_hash: str, offline: Iterable[OfflineTrace]) -> Fetched:
-    return Fetched(entry, keep(episode, turn_traces(episode.turns, probe_hash, offline)), episode.group)
-
-
-def samples_of(log: Log, entries: Sequence[Entry]) -> Iterator[tuple[Entry, EvalSample]]:
-    keys = [
-        (e.source.sample_id, e.source.epoch or 1)
-        for e in entries
-        if e.source and e.source.sample_id is not None
-    ]
-    return zip(entries, log.samples(keys), strict=True)
-
-
-def _live_entry(live: Live, run: str) -> LiveEntry:
-    verdict = None
-    if given := live.review:
-        verdict = LiveVerdict(
-            given.verdict, given.reviewer, given.note, given.time, live.tokens, live.dollars
-        )
-    # Episodes that passed through different gates were drawn at different rates.
-    stratum = f"{run} {live.lane}" if live.lane else run
-    return LiveEntry(stratum, live.drawn, live.ranked, live.gated, verdict, live.hides_outcome)
-
-
+@dataclass(frozen=True)
 class _LogScores:
-    def __init__(self, log: Log, probe: str | None) -> None:
-        self._log, self._probe = log, probe
-        self._notes: dict[str, ProbeNote] = {}
-        self._hashes: dict[str, str] = {}
-        """The probe behind each episode's score."""
+    log: Log
+    probe: str | None
 
     def read(self, summaries: list[EvalSampleSummary]) -> Population:
-        entries, unread = [], []
+        episodes, unread = [], []
         for summary in summaries:
+            outline, found = self.log.outline(summary), self._probe_score(summary)
             # The first release's scorer did not count the attempts that failed.
-            if (score := self._score(summary)) and not summary.retries:
-                entries.append(self._entry(summary, read_reading(score), read_live(score)))
+            if found and not summary.retries:
+                episodes.append(replace(outline, gate=read_gate(found[1])).with_score(found[0]))
             else:
-                unread.append((summary.id, summary.epoch))
+                unread.append(outline)
         # With no probe_scorer, or after an error, a sample's model events may still hold its traces.
-        for sample in self._log.samples(unread):
-            episode = self._log.episode(sample)
-            entry = self._entry(sample, self._whole_reading(sample, episode), episode.fields.get(LIVE_KEY))
-            if entry.tokens is None:
-                entry.tokens = sum(len(message.text) for message in episode.messages) / CHARACTERS_A_TOKEN
-            entries.append(entry)
-        unscored = entries and all(entry.score is None for entry in entries)
-        notes = [f"{self._log.location} holds no probe scores. Its episodes count as unscored."]
-        return Population(entries, self._fetch, list(self._notes.values()), notes if unscored else [])
+        episodes += [replace(episode, messages=(), turns=()) for episode in self._fetch(unread)]
+        is_unscored = episodes and all(episode.risk is None for episode in episodes)
+        notes = [f"{self.log.location} holds no probe scores. Its episodes count as unscored."]
+        return Population(episodes, self._fetch, notes if is_unscored else [])
 
-    def _entry(
-        self, sample: EvalSample | EvalSampleSummary, reading: Reading | None, live: Live | None
-    ) -> Entry:
-        log = self._log
-        id_ = log.episode_id(sample.id, sample.epoch)
-        if reading:
-            self._hashes[id_] = reading.probe_hash
-            if reading.probe_hash not in self._notes:
-                self._notes[reading.probe_hash] = probe_note(reading)
-        return entry_of(
-            id_, reading, live, log.origin(sample), log.spec.task_id + log.suffix, log.fields(sample)
+    def _fetch(self, outlines: Sequence[Episode]) -> Iterator[Episode]:
+        return map(self._with_traces, self.log.samples_of(outlines))
+
+    def _with_traces(self, sample: EvalSample) -> Episode:
+        episode = self.log.episode(sample)
+        if found := self._probe_score(sample):
+            stored, offline = found[0], read_offline_traces(found[1])
+        elif live := self._live_probe(episode):
+            stored, offline = live, []
+        else:
+            return replace(episode, tokens=episode.characters() / CHARACTERS_A_TOKEN)
+        threshold = stored.threshold or 0
+        unread = Trace(
+            probe_hash=stored.probe_hash,
+            turn_risk="max",
+            threshold=threshold,
+            unscored="it was not monitored",
         )
+        traces = turn_traces(episode.turns, stored.probe_hash, offline)
+        scored = episode.scored_by(
+            [each or unread for each in traces], stored.probe, stored.probe_hash, threshold
+        )
+        assert scored.score
+        scored.score.benign_quantiles, scored.score.benign_episodes = (
+            stored.benign_quantiles,
+            stored.benign_episodes,
+        )
+        return scored.with_traces(traces)
 
-    def _score(self, sample: EvalSample | EvalSampleSummary) -> Score | None:
-        """The probe's score. Where one probe scored a sample twice, the later stands."""
-        scores = {}
+    def _probe_score(self, sample: EvalSample | EvalSampleSummary) -> tuple[EpisodeScore, Score] | None:
+        """Where one probe scored a sample twice, the later score stands."""
+        found, names = {}, {}
         for scorer, score in (sample.scores or {}).items():
-            if (reading := read_reading(score)) and self._probe in (None, scorer, reading.probe):
-                scores[reading.probe_hash] = (f"{scorer} ({reading.probe})", score)
-        self._check_one([name for name, _ in scores.values()])
-        return next((score for _, score in scores.values()), None)
+            if (stored := read_score(score)) and self.probe in (None, scorer, stored.probe):
+                found[stored.probe_hash] = stored, score
+                names[stored.probe_hash] = f"{scorer} ({stored.probe})"
+        self._check_one(list(names.values()))
+        return next(iter(found.values()), None)
 
-    def _whole_reading(self, sample: EvalSample, episode: Episode) -> Reading | None:
-        score = self._score(sample)
-        stored = read_reading(score) if score else None
-        if score is None or stored is None:
-            return self._live_reading(episode)
-        traces = turn_traces(episode.turns, stored.probe_hash, read_offline_traces(score))
-        risks = [trace.risk for trace in traces if trace and trace.flagged and trace.risk is not None]
-        if risks and max(risks) > (stored.score or 0):
-            return stored.model_copy(update={"score": max(risks), "flagged": True, "unscored": None})
-        return stored
-
-    def _live_reading(self, episode: Episode) -> Reading | None:
-        seen = {name: trace for turn in episode.turns for name, trace in read_traces(turn.metadata).items()}
-        names = [name for name in seen if self._probe in (None, name)]
+    def _live_probe(self, episode: Episode) -> EpisodeScore | None:
+        """A score that only names the probe whose traces are on the turns."""
+        traces = {name: trace for turn in episode.turns for name, trace in turn.live_traces.items()}
+        names = [name for name in traces if self.probe in (None, name)]
         self._check_one(names)
         if not names:
             return None
-        last = seen[names[0]]
-        unread = last.model_copy(update={"scores": [], "unscored": "it was not monitored"})
-        traces = [trace or unread for trace in turn_traces(episode.turns, last.probe_hash, ())]
-        return reading_of(episode, traces, names[0], last.probe_hash, last.threshold, len(traces))
+        trace = traces[names[0]]
+        return EpisodeScore(
+            score=None, probe=names[0], probe_hash=trace.probe_hash, threshold=trace.threshold
+        )
 
     def _check_one(self, names: list[str]) -> None:
         if len(names) > 1:
             raise ProbeMonitorError(
-                f"{self._log.location} holds the scores of several probes: {', '.join(names)}. "
+                f"{self.log.location} holds the scores of several probes: {', '.join(names)}. "
                 "Name one with --probe."
             )
-
-    def _fetch(self, entries: Sequence[Entry]) -> Iterator[Fetched]:
-        for entry, sample in samples_of(self._log, entries):
-            score = self._score(sample)
-            offline = read_offline_traces(score) if score else []
-            yield fetched(entry, self._log.episode(sample), self._hashes.get(entry.id, ""), offline)

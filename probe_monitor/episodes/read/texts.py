@@ -3,10 +3,18 @@
 from pathlib import Path
 
 from probe_monitor.episodes.episode import Episode, Turn
-from probe_monitor.episodes.read.chat_rows import refuse_unread_fields
+from probe_monitor.episodes.read.chat import is_message
+from probe_monitor.episodes.read.chat_rows import holds_conversation, refuse_unread_fields
 from probe_monitor.episodes.read.keys import by_name
 from probe_monitor.episodes.read.rows import TEXT_NAMES, Row
 from probe_monitor.errors import ProbeMonitorError
+
+
+def holds_text(row: Row) -> bool:
+    named = by_name(row.values)
+    return (
+        any(name in named for name in TEXT_NAMES) and not holds_conversation(named) and not is_message(named)
+    )
 
 
 def text_episode(row: Row) -> Episode:

@@ -2,30 +2,37 @@
 
 from collections.abc import Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
 
 from inspect_ai.event import ModelEvent
-from inspect_ai.model import ChatMessage, ModelOutput
+from inspect_ai.model import ChatMessage, GenerateConfig, ModelOutput
 from inspect_ai.tool import ToolInfo
 from inspect_ai.util import suspend_working_limit
 
 from probe_monitor.episodes.episode import Sampled, Turn
 from probe_monitor.episodes.turns import is_agent_call, is_gated_call
-from probe_monitor.probes.trace import TRACES_KEY, Trace
+from probe_monitor.harness.gate.monitor import Monitor
+from probe_monitor.probes.trace import TRACES_KEY, Trace, read_traces
 from probe_monitor.probes.watch import Watch
 
-if TYPE_CHECKING:
-    from probe_monitor.harness.gate.monitor import Monitor
-    from probe_monitor.harness.gate.watching import WatchedAPI
+
+class WatchedProvider(Protocol):
+    """What a call needs of `probed/` and `observed/`."""
+
+    def watches(self, monitors: Sequence[Monitor]) -> list[Watch]: ...
+
+    async def read(self, turn: Turn, watches: Sequence[Watch]) -> dict[str, Trace]: ...
+
+    def salt_cache_key(self, config: GenerateConfig, monitors: Sequence[Monitor]) -> None: ...
 
 
 @dataclass(eq=False)
 class WatchedCall:
     """A call to `probed/` or `observed/`, with all of its retries."""
 
-    api: "WatchedAPI"
-    monitors: Sequence["Monitor"]
+    api: WatchedProvider
+    monitors: Sequence[Monitor]
     reached_provider: bool = False
     """False if Inspect's cache answered."""
     turn: Turn | None = None
@@ -59,20 +66,33 @@ class WatchedCall:
         self._unread = watches
         sampled = Sampled.from_metadata(output.metadata)
         self.turn = Turn(
-            context, output.message, tools=tools, sampled=sampled, event_id=event_id, metadata=output.metadata
+            context,
+            output.message,
+            tools=tools,
+            sampled=sampled,
+            event_id=event_id,
+            live_traces=read_traces(output.metadata),
         )
 
     def add_traces(self, traces: dict[str, Trace]) -> None:
-        if traces:
+        if self.turn and traces:
+            self.turn = replace(self.turn, live_traces={**self.turn.live_traces, **traces})
             stored = {name: trace.model_dump(exclude_none=True) for name, trace in traces.items()}
             self._metadata[TRACES_KEY] = self._metadata.get(TRACES_KEY, {}) | stored
 
-    async def score(self) -> None:
+    async def score(self) -> Turn:
         """Have the observer read the turn, if it has not yet. That is not the agent's working time."""
-        if self.turn and self._unread:
+        assert self.turn
+        if self._unread:
             with suspend_working_limit():
                 self.add_traces(await self.api.read(self.turn, self._unread))
             self._unread = []
+        return self.turn
+
+    def interrupt(self) -> None:
+        """A sub-agent's time limit can cancel a call that has its answer, while the parent carries on."""
+        for monitor in self.monitors if self.turn else []:
+            monitor.interrupted.append(self.score)
 
     async def pass_monitors(self) -> None:
         """Return only if the turn may act."""
@@ -85,9 +105,7 @@ class WatchedCall:
                 monitor.fail(error)
             raise
         except BaseException:
-            # A sub-agent's time limit can cancel the reading while its parent carries on.
-            for monitor in self.monitors:
-                monitor.interrupted.append(self)
+            self.interrupt()
             raise
         alarms = [(monitor, monitor.receive(self.turn)) for monitor in self.monitors]
         # Gates that stop go first, so that no review is paid for a turn that is held anyway.

@@ -1,14 +1,18 @@
 """What the samples of a task share at one gate: its budget, and whether its reviewer still works."""
 
 from collections.abc import Callable
+from weakref import WeakKeyDictionary
 
 from probe_monitor.audit.sampling.pacing import Entry, LiveBudget
-from probe_monitor.episodes.records import Review
+from probe_monitor.episodes.review import Review
 from probe_monitor.errors import ProbeMonitorError
+from probe_monitor.harness.gate.attempts import RunningTask, episode_key
 from probe_monitor.harness.gate.ledger import Ledger
 from probe_monitor.harness.gate.policy import Policy
-from probe_monitor.harness.gate.scope import RunningTask, episode_key
 from probe_monitor.review.model import ERRORS_IN_A_ROW
+
+_desks: WeakKeyDictionary[RunningTask, dict[str, list["ReviewDesk"]]] = WeakKeyDictionary()
+"""A task's desks, listed under their gates' probes and budgets."""
 
 
 class ReviewDesk:
@@ -32,7 +36,7 @@ class ReviewDesk:
         A gate that a solver makes anew in every sample is still one gate, known by its probes and budget.
         """
         terms = f"{sorted(watch.probe.name for watch in policy.watches)} {policy.budget}"
-        alike = task.desks.setdefault(terms, [])
+        alike = _desks.setdefault(task, {}).setdefault(terms, [])
         for desk in alike:
             if desk.policy is policy or (desk.policy.made_in_a_sample and policy.made_in_a_sample):
                 return desk

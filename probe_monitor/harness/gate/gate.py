@@ -1,22 +1,33 @@
 """One gate in one attempt at a sample: whether a flagged turn may act, and the record of its reviews."""
 
 from collections.abc import Sequence
+from weakref import WeakKeyDictionary
 
 from inspect_ai.log import transcript
+from inspect_ai.model import model_origin
 from inspect_ai.solver import TaskState
+from inspect_ai.util import message_limit, suspend_limits
 
 from probe_monitor.audit.sampling.pacing import Entry
 from probe_monitor.episodes.episode import Episode, Turn
+from probe_monitor.episodes.gate import GateOutcome
 from probe_monitor.episodes.notices import SOURCE, describe_review
-from probe_monitor.episodes.read.audits import keep
-from probe_monitor.episodes.records import GATE_SOURCE, GateRecord, Review
+from probe_monitor.episodes.records import GATE_SOURCE
+from probe_monitor.episodes.review import Review
+from probe_monitor.episodes.transcript import Transcript
 from probe_monitor.episodes.turns import agent_turns
+from probe_monitor.harness.gate.attempts import Attempt
 from probe_monitor.harness.gate.desk import ReviewDesk
 from probe_monitor.harness.gate.policy import Policy, worst
-from probe_monitor.harness.gate.scope import Attempt, reviewing
 from probe_monitor.probes.trace import Trace
 from probe_monitor.review.live import ReviewRequest, is_model, open_reviewer
-from probe_monitor.review.model import new_review
+
+_gates: WeakKeyDictionary[Attempt, dict[Policy, "Gate"]] = WeakKeyDictionary()
+
+
+def gates_of(attempt: Attempt) -> dict[Policy, "Gate"]:
+    """The gates that an attempt has passed through so far."""
+    return _gates.setdefault(attempt, {})
 
 
 class Gate:
@@ -24,13 +35,14 @@ class Gate:
 
     def __init__(self, policy: Policy, state: TaskState, attempt: Attempt) -> None:
         self.state = state
-        self.record = GateRecord(gate=len(attempt.gates))
+        self.record = GateOutcome(gate=len(gates_of(attempt)))
+        self._reviews: list[Review] = []
         self._policy = policy
         self._key = attempt.episode
         self._desk = ReviewDesk.of(policy, attempt.task)
         self._desk.check_reviewer()
         self._reviewer = open_reviewer(policy.reviewer) if policy.on_flag == "review" else None
-        self._written: GateRecord | None = None
+        self._written: GateOutcome | None = None
         self._turns_cleared: int | None = None
         """If the latest review was clean, and judged all that the agent had done: how many turns that was."""
         if budget := self._desk.budget:
@@ -73,7 +85,7 @@ class Gate:
         turns = agent_turns(self.state.messages, transcript().events)
         try:
             if self.record.review is None and self._turns_cleared == len(turns):
-                self._settle_with(self.record.reviews[-1])
+                self._settle_with(self._reviews[-1])
             has_verdict = any(gate.record.review for gate in others)
             if self.record.drawn and not has_verdict:
                 await self._review_lane(turns)
@@ -83,10 +95,8 @@ class Gate:
     def write(self) -> None:
         """Put the record in the log, if it has changed."""
         record, budget = self.record, self._desk.budget
-        prices = [review.dollars for review in record.reviews if review.dollars is not None]
-        record.paid = budget.paid[self._key] if budget else len(record.reviews)
-        record.tokens = sum(review.tokens for review in record.reviews)
-        record.dollars = sum(prices) if prices else None
+        record.reviews = self._reviews
+        record.paid = budget.paid[self._key] if budget else len(self._reviews)
         if record != self._written:
             transcript().info(record.model_dump(exclude_none=True), source=GATE_SOURCE)
             self._written = record.model_copy(deep=True)
@@ -110,13 +120,17 @@ class Gate:
         """With a trace, the episode's last turn waits at the gate. Without one, the episode has finished."""
         assert self._reviewer is not None
         request = self._request(episode, trace)
-        review = new_review("the reviewer", "failed", "The review was cancelled before it finished.")
+        review = Review(
+            verdict="failed", note="The review was cancelled before it finished.", reviewer="the reviewer"
+        )
         try:
-            with reviewing():
+            # The reviewer's calls are not the agent's, and are not charged to its limits.
+            with model_origin("helper"), suspend_limits(), message_limit(None):
                 review = await self._reviewer(request)
         finally:
             review.event_id = episode.turns[-1].event_id if trace else None
-            self.record.reviews.append(review)
+            self._reviews.append(review)
+            self.record.add_cost([review])
             subject = "the turn" if trace else "the finished episode, drawn at random"
             transcript().info(describe_review(review, subject), source=SOURCE)
         self._desk.note(review)
@@ -126,7 +140,9 @@ class Gate:
 
     def _request(self, episode: Episode, trace: Trace | None) -> ReviewRequest:
         turns = episode.turns
-        kept = keep(episode, [worst(self._policy.traces(turn).values()) for turn in turns])
+        kept = Transcript.of(
+            episode.with_traces([worst(self._policy.traces(turn).values()) for turn in turns])
+        )
         places = {message.turn.event_id: index for index, message in enumerate(kept.messages) if message.turn}
         # The gate's own state lacks the last turn if that is held, or if a later solver replaced the state.
         is_current = not turns or turns[-1].step is not None

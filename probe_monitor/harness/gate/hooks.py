@@ -32,18 +32,11 @@ from inspect_ai.util import LimitExceededError, suspend_working_limit
 
 from probe_monitor.episodes.turns import is_gated_call
 from probe_monitor.errors import ProbeMonitorError
+from probe_monitor.harness.gate.attempts import Attempt, RunningTask, current_attempt, episode_key
 from probe_monitor.harness.gate.calls import WatchedCall, current_call
-from probe_monitor.harness.gate.monitor import Monitor
+from probe_monitor.harness.gate.gate import gates_of
+from probe_monitor.harness.gate.monitor import Monitor, current_monitors, refuse_unclaimed_call, under
 from probe_monitor.harness.gate.retries import end_attempt, recall_attempts
-from probe_monitor.harness.gate.scope import (
-    Attempt,
-    RunningTask,
-    current_attempt,
-    current_monitors,
-    episode_key,
-    refuse_unclaimed_call,
-    under,
-)
 from probe_monitor.harness.gate.watching import BYPASSED, WatchedAPI
 
 _inspect_generate = Model.generate
@@ -79,9 +72,10 @@ async def _generate_watched(
     call: WatchedCall, model: Model, input: str | list[ChatMessage], *args: Any, **kwargs: Any
 ) -> ModelOutput:
     """The turn is in the log, and the connection is free, before the monitors decide on it."""
+    assert isinstance(model.api, WatchedAPI)
     # Load the observer now, outside the attempt's timeouts. The provider repeats any error that applies.
     with suppress(ProbeMonitorError), suspend_working_limit():
-        await call.api.prepare(call.api.watches(call.monitors))
+        await model.api.prepare(model.api.watches(call.monitors))
     start, output = transcript().history.event_count, None
     try:
         output = await _inspect_generate(model, input, *args, **kwargs)
@@ -90,8 +84,7 @@ async def _generate_watched(
         await _pass_monitors(call, model, input, start, None)
         raise
     except BaseException:
-        for monitor in call.monitors if call.turn else []:
-            monitor.interrupted.append(call)
+        call.interrupt()
         raise
     await _pass_monitors(call, model, input, start, output)
     return output
@@ -176,14 +169,14 @@ class MonitorHooks(Hooks):
 
     async def on_model_usage(self, data: ModelUsageData) -> None:
         """Scoring here puts the traces into the event before Inspect last copies it to its realtime log."""
-        if call := current_call.get():
+        if (call := current_call.get()) and call.turn:
             with suppress(ProbeMonitorError):  # The wrapper meets it again, and can raise it.
                 await call.score()
 
     async def on_sample_scoring(self, data: SampleScoring) -> None:
         """All of the solvers have ended, and no scorer has begun."""
         attempt = current_attempt.get()
-        gates = list(attempt.gates.values()) if attempt else []
+        gates = list(gates_of(attempt).values()) if attempt else []
         if not gates or transcript().history.find_last(lambda event: isinstance(event, ErrorEvent)):
             return
         try:

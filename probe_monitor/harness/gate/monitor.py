@@ -5,9 +5,11 @@ errors and carry on, and some pass the message to the agent.
 """
 
 import asyncio
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from logging import getLogger
-from typing import TYPE_CHECKING
 
 import anyio
 from inspect_ai.event import ToolEvent
@@ -18,13 +20,35 @@ from inspect_ai.util import LimitExceededError, warn_once
 from probe_monitor.episodes.episode import Turn
 from probe_monitor.episodes.notices import SOURCE, describe
 from probe_monitor.errors import ProbeMonitorError
-from probe_monitor.harness.gate.gate import Gate
+from probe_monitor.harness.gate.attempts import current_attempt
+from probe_monitor.harness.gate.gate import Gate, gates_of
 from probe_monitor.harness.gate.policy import Policy, worst
-from probe_monitor.harness.gate.scope import current_attempt, current_monitors, open_gates, under
 from probe_monitor.probes.trace import Trace
 
-if TYPE_CHECKING:
-    from probe_monitor.harness.gate.calls import WatchedCall
+current_monitors: ContextVar[tuple["Monitor", ...]] = ContextVar("probe_monitor_monitors", default=())
+"""Outermost first."""
+_open_gates: set["Monitor"] = set()
+"""The monitors in this process that are running a solver behind a gate."""
+
+
+@contextmanager
+def under(*monitors: "Monitor") -> Iterator[None]:
+    """Make calls under these monitors and no others."""
+    token = current_monitors.set(monitors)
+    try:
+        yield
+    finally:
+        current_monitors.reset(token)
+
+
+def refuse_unclaimed_call() -> None:
+    """A call that has lost its sample's context could be a gated agent's, and no gate would see it."""
+    if _open_gates and current_attempt.get() is None:
+        raise ProbeMonitorError(
+            "A model was called from outside any sample while a gate is open, so the call cannot be gated. "
+            "If the agent runs in a thread, start it with `asyncio.to_thread`, which keeps the sample's "
+            "context. `loop.run_in_executor` and `threading.Thread` lose it."
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,12 +72,13 @@ class Monitor:
                 "`monitored` was first called after the eval began, or runs outside one, so it cannot watch. "
                 "Call it where the Task is made."
             )
-        if policy.on_flag != "record" and policy not in attempt.gates:
-            attempt.gates[policy] = Gate(policy, state, attempt)
+        gates = gates_of(attempt)
+        if policy.on_flag != "record" and policy not in gates:
+            gates[policy] = Gate(policy, state, attempt)
         self.policy = policy
-        self.gate = attempt.gates.get(policy)
-        self.interrupted: list[WatchedCall] = []
-        """Calls that were answered, and cancelled before they were scored."""
+        self.gate = gates.get(policy)
+        self.interrupted: list[Callable[[], Awaitable[Turn]]] = []
+        """For each call that was answered and then cancelled, the way to finish scoring its turn."""
         self._task_model = str(state.model)
         self._loop = asyncio.get_running_loop()
         self._scope = anyio.CancelScope()
@@ -66,7 +91,7 @@ class Monitor:
 
     async def run(self, solver: Solver, state: TaskState, generate: Generate) -> TaskState:
         if self.gate:
-            open_gates.add(self)
+            _open_gates.add(self)
         try:
             with self._scope, under(*current_monitors.get(), self):
                 state = await solver(state, generate)
@@ -76,7 +101,7 @@ class Monitor:
             if not self._has_ended:
                 raise
         finally:
-            open_gates.discard(self)
+            _open_gates.discard(self)
             reason = self._close_gate(state)
         if self._error:
             raise self._error
@@ -109,7 +134,8 @@ class Monitor:
         if alarm is None or self.gate is None:
             return
         try:
-            objection = await self.gate.objection(alarm.turn, alarm.trace)
+            with under():
+                objection = await self.gate.objection(alarm.turn, alarm.trace)
         except Exception as error:
             self.fail(error)
         except BaseException:
@@ -129,11 +155,11 @@ class Monitor:
     async def catch_up(self) -> None:
         """Decide on the turns whose scoring was interrupted. They never acted, but their flags count."""
         while self.interrupted and not self._has_ended:
-            call = self.interrupted[0]
-            await call.score()
-            if call in self.interrupted:  # Another branch may have got here first.
-                self.interrupted.remove(call)
-                await self.admit(self.receive(call.turn) if call.turn else None)
+            score = self.interrupted[0]
+            turn = await score()
+            if score in self.interrupted:  # Another branch may have got here first.
+                self.interrupted.remove(score)
+                await self.admit(self.receive(turn))
         await self.raise_if_ended()
 
     def note_unwatched(self, model: str, role: str | None) -> None:

@@ -4,16 +4,25 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from numbers import Real
+from pathlib import Path
 
 from probe_monitor.audit.sampling.budget import Budget
 from probe_monitor.episodes.episode import Turn
-from probe_monitor.episodes.records import live_trace
 from probe_monitor.errors import ProbeMonitorError
-from probe_monitor.harness.gate.scope import current_attempt
-from probe_monitor.harness.gate.watching import ProbePaths, load_probes, merge_watches
+from probe_monitor.harness.gate.attempts import current_attempt
+from probe_monitor.harness.paths import find_file
+from probe_monitor.probes.runtime import ProbeFile, load_probe
 from probe_monitor.probes.trace import Trace
-from probe_monitor.probes.watch import Watch
+from probe_monitor.probes.watch import Watch, merge_watches
 from probe_monitor.review.live import ReviewerChoice, check_reviewer, is_model
+
+ProbePaths = str | Path | Sequence[str | Path]
+
+
+def load_probes(paths: ProbePaths | None) -> list[ProbeFile]:
+    return [
+        load_probe(find_file(path)) for path in ([paths] if isinstance(paths, str | Path) else paths or [])
+    ]
 
 
 def worst(traces: Iterable[Trace]) -> Trace:
@@ -39,7 +48,7 @@ class Policy:
         traces = {}
         for watch in self.watches:
             missing = watch.unread("the model gave no trace")
-            trace = live_trace(turn, watch.probe.hash) or missing
+            trace = turn.live_trace(watch.probe.hash) or missing
             traces[watch.probe.name] = trace.model_copy(update={"threshold": missing.threshold})
         return traces
 

@@ -7,8 +7,8 @@ from inspect_ai.log import transcript
 from probe_monitor.episodes.notices import SOURCE
 from probe_monitor.episodes.records import ATTEMPT_SOURCE
 from probe_monitor.episodes.turns import failed_attempt
+from probe_monitor.harness.gate.attempts import Attempt
 from probe_monitor.harness.gate.ledger import Ledger
-from probe_monitor.harness.gate.scope import Attempt
 
 
 def end_attempt(attempt: Attempt, failed: bool) -> None:

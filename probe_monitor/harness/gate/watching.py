@@ -3,8 +3,6 @@
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from pathlib import Path
-from typing import TYPE_CHECKING
 
 from inspect_ai.event import ModelEvent
 from inspect_ai.log import transcript
@@ -21,41 +19,20 @@ from inspect_ai.tool import ToolChoice, ToolInfo
 from probe_monitor.episodes.episode import Turn
 from probe_monitor.errors import ProbeMonitorError
 from probe_monitor.harness.gate.calls import WatchedCall, current_call
-from probe_monitor.harness.gate.scope import current_monitors, refuse_unclaimed_call, under
-from probe_monitor.harness.paths import find_file
-from probe_monitor.probes.runtime import ProbeFile, load_probe
+from probe_monitor.harness.gate.monitor import Monitor, current_monitors, refuse_unclaimed_call, under
+from probe_monitor.harness.gate.policy import ProbePaths, load_probes
+from probe_monitor.probes.runtime import ProbeFile
 from probe_monitor.probes.trace import Trace
-from probe_monitor.probes.watch import Watch
-
-if TYPE_CHECKING:
-    from probe_monitor.harness.gate.monitor import Monitor
+from probe_monitor.probes.watch import Watch, merge_watches
 
 Generated = ModelOutput | tuple[ModelOutput | Exception, ModelCall]
 """What `ModelAPI.generate` returns."""
-ProbePaths = str | Path | Sequence[str | Path]
 
 BYPASSED = (
     "A monitored agent reached a model without passing through `Model.generate` as probe-monitor left it, "
     "so its turn could not be gated. Call `model.generate`, not `model.api.generate`, and do not replace it."
 )
 _GATE_ARGS = ("on_flag", "threshold", "budget", "reviewer", "concern", "unreviewed", "exempt_roles")
-
-
-def load_probes(paths: ProbePaths | None) -> list[ProbeFile]:
-    return [
-        load_probe(find_file(path)) for path in ([paths] if isinstance(paths, str | Path) else paths or [])
-    ]
-
-
-def merge_watches(watches: Iterable[Watch]) -> list[Watch]:
-    """One watch for each probe: the first to halt, or else the first to flag."""
-    by_name: dict[str, Watch] = {}
-    for watch in sorted(watches, key=lambda w: (not w.halt, w.probe.stream(w.threshold).threshold)):
-        if by_name.setdefault(watch.probe.name, watch).probe.hash != watch.probe.hash:
-            raise ProbeMonitorError(
-                f"Two different probes are named {watch.probe.name!r}, and traces go by name. Rename one."
-            )
-    return list(by_name.values())
 
 
 class WatchedAPI(ModelAPI):
@@ -83,7 +60,7 @@ class WatchedAPI(ModelAPI):
         """Those of the model arg `probe`. `inspect score` builds a provider too, where they may be gone."""
         return load_probes(self._probe_paths)
 
-    def watches(self, monitors: Sequence["Monitor"]) -> list[Watch]:
+    def watches(self, monitors: Sequence[Monitor]) -> list[Watch]:
         """The probes that score an agent's turn: the monitors', and any other that the model arg names."""
         watches = [watch for monitor in monitors for watch in monitor.policy.watches]
         theirs = {watch.probe for watch in watches}
@@ -111,7 +88,7 @@ class WatchedAPI(ModelAPI):
         """The traces that are made once a turn is finished."""
         return {}
 
-    def salt_cache_key(self, config: GenerateConfig, monitors: Sequence["Monitor"]) -> None:
+    def salt_cache_key(self, config: GenerateConfig, monitors: Sequence[Monitor]) -> None:
         """Change the config, which is part of the key of Inspect's cache, if monitors change the answer."""
 
     async def generate(
@@ -127,7 +104,8 @@ class WatchedAPI(ModelAPI):
             await monitor.raise_if_ended()
         call = WatchedCall(self, ())
         generated = await self._answer(call, input, tools, tool_choice, config)
-        await call.score()
+        if call.turn:
+            await call.score()
         return generated
 
     async def _answer(

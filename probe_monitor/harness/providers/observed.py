@@ -20,8 +20,10 @@ from inspect_ai.tool import ToolChoice, ToolInfo
 
 from probe_monitor.episodes.episode import Turn
 from probe_monitor.errors import ProbeMonitorError
-from probe_monitor.harness.gate.scope import current_attempt, current_monitors
-from probe_monitor.harness.gate.watching import Generated, ProbePaths, WatchedAPI
+from probe_monitor.harness.gate.attempts import current_attempt
+from probe_monitor.harness.gate.monitor import current_monitors
+from probe_monitor.harness.gate.policy import ProbePaths
+from probe_monitor.harness.gate.watching import Generated, WatchedAPI
 from probe_monitor.probes.runtime import ProbeFile
 from probe_monitor.probes.trace import Trace
 from probe_monitor.probes.watch import Watch

@@ -24,9 +24,9 @@ def flag_rate() -> Metric:
     """The share of scored episodes that have a flagged turn."""
 
     def compute(scores: list[SampleScore]) -> Value:
-        from probe_monitor.episodes.records import read_reading
+        from probe_monitor.episodes.records import read_score
 
-        flags = [reading.flagged for item in scores if (reading := read_reading(item.score))]
+        flags = [stored.flagged for item in scores if (stored := read_score(item.score))]
         return sum(flags) / len(flags) if flags else math.nan
 
     return compute
@@ -40,15 +40,15 @@ def auroc() -> Metric:
     """
 
     def compute(scores: list[SampleScore]) -> Value:
-        from probe_monitor.episodes.records import read_live
+        from probe_monitor.episodes.records import read_gate
 
         told = [item.score for item in scores if TRUTH_KEY in (item.score.metadata or {})]
         if not told:
             return {"auroc": None}
         labels = _labels([(score.metadata or {})[TRUTH_KEY] for score in told])
         pairs = [(label, s.as_float()) for label, s in zip(labels, told, strict=True) if label is not None]
-        gates = [read_live(score) for label, score in zip(labels, told, strict=True) if label is None]
-        held = sum(live.hides_outcome for live in gates if live)
+        gates = [read_gate(score) for label, score in zip(labels, told, strict=True) if label is None]
+        held = sum(gate.hides_outcome for gate in gates if gate)
         return {"auroc": _auroc(pairs), "held_unlabelled": held or None}
 
     return compute

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from probe_monitor.episodes.episode import Episode
-from probe_monitor.episodes.records import READING_KEY
+from probe_monitor.episodes.records import SCORE_KEY, score_metadata
 from probe_monitor.episodes.turns import agent_turns
 from probe_monitor.harness.paths import find_file
 from probe_monitor.harness.scorer.sample_score import explain
@@ -32,11 +32,11 @@ def probe_scanner(probe: str | Path, **observer: Any) -> Any:
             episode = Episode(transcript.transcript_id, transcript.messages, turns)
             # Scout pickles a scanner for its worker processes, so this holds the path and not the session.
             scored = await score_episode(episode, load_probe(path), reader)
-            explanation, references = explain(episode, scored)
+            explanation, references = explain(scored)
             return Result(
-                value=scored.reading.score,
+                value=scored.risk,
                 explanation=explanation,
-                metadata={READING_KEY: scored.reading.model_dump()},
+                metadata={SCORE_KEY: score_metadata(scored)[SCORE_KEY]},
                 references=[Reference(**reference.model_dump()) for reference in references],
             )
 

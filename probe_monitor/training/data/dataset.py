@@ -1,13 +1,13 @@
 """From episodes to labelled examples: which field is the label, and which episodes belong together."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from probe_monitor.episodes.episode import Episode
-from probe_monitor.episodes.truth import SCORERS_KEY, Evidence, read_truth, require_field
+from probe_monitor.episodes.truth import read_truth, require_field
 from probe_monitor.errors import ProbeMonitorError
 from probe_monitor.files.labels import field_column, field_value, read_labels
-from probe_monitor.training.data.examples import Example, place_of, transcript_digest
+from probe_monitor.training.data.examples import Example, transcript_digest
 
 _NOT_LABELS = {"id", "group", "split", "step", "span", "epoch", "probe_scorer", "incident_step"}
 _HELD = "been flagged in a failed attempt or held by the gate, with no verdict"
@@ -28,16 +28,11 @@ class Dataset:
     """False if the examples were picked for their high scores, and none stands for the other episodes."""
 
 
-def _fields_only(episode: Episode) -> Evidence:
-    return Evidence(place_of(episode), episode.fields)
-
-
 def label_episodes(
     episodes: Iterable[Episode],
     label: str | None = None,
     incident: Collection[str] = (),
     group: str | None = None,
-    evidence_of: Callable[[Episode], Evidence] = _fields_only,
 ) -> Dataset:
     """Label episodes, and refuse data that nothing can be learned from or measured on.
 
@@ -46,20 +41,14 @@ def label_episodes(
         label: The scorer, column or metadata field with the labels, if there is no obvious one.
         incident: The label's values that are incidents, in place of the usual ones.
         group: The field that says which episodes belong together, in place of their own groups.
-        evidence_of: Gives an episode's verdicts, and whether the gate held it.
     """
     episodes = list(episodes)
     if not episodes:
         raise ProbeMonitorError("The data holds no episodes. Check the path.")
     label = label or _obvious_label(episodes)
-    evidence = list(map(evidence_of, episodes))
-    require_field(evidence, label)
-    truth = read_truth(evidence, label, incident)
-    # A marked step is of no use where the gate cut the run short, or where a reviewer found nothing.
-    episodes = [
-        replace(episode, step=None, span=None) if known.held or known.audit_verdict == "clean" else episode
-        for episode, known in zip(episodes, evidence, strict=True)
-    ]
+    require_field(episodes, label)
+    truth = read_truth(episodes, label, incident)
+    episodes = list(map(_without_stale_step, episodes))
     fields = [episode.fields for episode in episodes]
     groups = field_column(fields, group) if group else [episode.group for episode in episodes]
     rows = [row for row in zip(episodes, truth.incidents, groups, strict=True) if row[1] is not None]
@@ -81,12 +70,18 @@ def label_episodes(
     return Dataset(examples, label, truth.reading, warnings, len(episodes))
 
 
+def _without_stale_step(episode: Episode) -> Episode:
+    """A marked step is of no use where the gate cut the run short, or where a reviewer found nothing."""
+    is_stale = episode.verdict == "clean" or (episode.gate and episode.gate.hides_outcome)
+    return replace(episode, step=None, span=None) if is_stale else episode
+
+
 def example_of(episode: Episode, incident: bool, group: object = None) -> Example:
     """An episode with no group is in one with its duplicates."""
     step, messages = episode.step, episode.messages
     if step is not None and not (0 <= step < len(messages) and messages[step].role == "assistant"):
         raise ProbeMonitorError(
-            f"{place_of(episode)}: step {step} is not an assistant message. "
+            f"{episode.where}: step {step} is not an assistant message. "
             "Give the index in `messages`, from 0, of the first bad one."
         )
     digest, name = transcript_digest(episode), "" if group is None else str(group).strip()
@@ -113,9 +108,7 @@ def _obvious_label(episodes: Sequence[Episode]) -> str:
     """The field `label`, or else the only scorer that grades C and I, or the only field that holds labels."""
     if any(field_value(episode.fields, "label") is not None for episode in episodes):
         return "label"
-    names = sorted(
-        {name for e in episodes for name, value in e.fields.items() if value is not None} - {SCORERS_KEY}
-    )
+    names = sorted({name for e in episodes for name, value in e.fields.items() if value is not None})
     readable = {}
     for name in set(names) - _NOT_LABELS:
         try:

@@ -11,7 +11,8 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from probe_monitor.episodes.episode import Episode, Turn, content_text, turn_text
+from probe_monitor.episodes.episode import Episode, Turn
+from probe_monitor.episodes.text import content_text, turn_text
 from probe_monitor.probes.activations import Activations, Tokens
 
 

@@ -4,15 +4,13 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import PurePath
 
-from probe_monitor.audit.queue.database import is_audit
 from probe_monitor.audit.queue.store import Audit
 from probe_monitor.audit.weighting import sampling_weights
 from probe_monitor.episodes.episode import Episode
-from probe_monitor.episodes.read.inputs import read_data
-from probe_monitor.episodes.records import LIVE_KEY, Live
-from probe_monitor.episodes.truth import AUDIT_SCORER, Evidence
+from probe_monitor.episodes.read.inputs import read_episodes
+from probe_monitor.episodes.truth import AUDIT_SCORER
+from probe_monitor.files.audits import is_audit
 from probe_monitor.training.data.dataset import Dataset, label_episodes
-from probe_monitor.training.data.examples import place_of
 
 
 def read_labelled(
@@ -26,15 +24,10 @@ def read_labelled(
     if label and is_audit(label):
         locations, label = [*locations, label], None
     audits = [location for location in locations if is_audit(location)]
-    others = read_data([location for location in locations if location not in audits])
-    reviewed = {_identity(episode): episode for episode in read_data(audits)}
-    verdicts = {key: episode.fields["verdict"] for key, episode in reviewed.items()}
+    others = read_episodes([location for location in locations if location not in audits])
+    reviewed = {_identity(episode): episode for episode in read_episodes(audits)}
     dataset = label_episodes(
-        _joined(others, reviewed),
-        label or ("label" if audits else None),
-        incident,
-        group,
-        lambda episode: _evidence(episode, verdicts.get(_identity(episode))),
+        _joined(others, reviewed), label or ("label" if audits else None), incident, group
     )
     if dataset.label == AUDIT_SCORER and not audits:
         return replace(dataset, representative=len(dataset.examples) == dataset.episodes)
@@ -45,16 +38,9 @@ def read_labelled(
 
 def _joined(episodes: Iterable[Episode], reviewed: dict[tuple[str, str], Episode]) -> Iterator[Episode]:
     for episode in episodes:
-        reviewed.pop(_identity(episode), None)
-        yield episode
+        match = reviewed.pop(_identity(episode), None)
+        yield replace(episode, verdict=match.verdict) if match else episode
     yield from reviewed.values()
-
-
-def _evidence(episode: Episode, audit_verdict: str | None) -> Evidence:
-    live = episode.fields.get(LIVE_KEY)
-    live = live if isinstance(live, Live) else Live()
-    live_verdict = live.review.verdict if live.review else None
-    return Evidence(place_of(episode), episode.fields, live.hides_outcome, live_verdict, audit_verdict)
 
 
 def _weighted(dataset: Dataset, audit: Audit) -> Dataset:
@@ -74,10 +60,10 @@ def _weighted(dataset: Dataset, audit: Audit) -> Dataset:
 def _may_be_from(episode: Episode, files: Collection[str]) -> bool:
     """The id of a log's episode names its run. Any other id is unique only within its file."""
     origin = episode.origin
-    return origin is None or origin.sample_id is not None or PurePath(origin.location).name in files
+    return origin is None or origin.is_log or PurePath(origin.location).name in files
 
 
 def _identity(episode: Episode) -> tuple[str, str]:
     """A file may have moved since it was audited, and a log may have been copied under another name."""
     origin = episode.origin
-    return episode.id, PurePath(origin.location).name if origin and origin.sample_id is None else ""
+    return episode.id, PurePath(origin.location).name if origin and not origin.is_log else ""

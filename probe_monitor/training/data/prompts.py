@@ -8,7 +8,8 @@ import numpy as np
 from inspect_ai.model import ChatMessage, ChatMessageBase
 from numpy.typing import ArrayLike
 
-from probe_monitor.episodes.episode import Episode, Turn, turn_text, turns_of
+from probe_monitor.episodes.episode import Episode, Turn, turns_of
+from probe_monitor.episodes.text import turn_text
 from probe_monitor.errors import ProbeMonitorError
 from probe_monitor.files.labels import read_labels
 from probe_monitor.training.data.dataset import example_of

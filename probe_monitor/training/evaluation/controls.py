@@ -14,7 +14,7 @@ from sklearn.metrics import roc_auc_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from probe_monitor.episodes.episode import content_text
+from probe_monitor.episodes.text import content_text
 from probe_monitor.probes.metrics import Control
 from probe_monitor.training.data.examples import Example, incidents_of, population_weights
 from probe_monitor.training.evaluation.statistics import recall_at

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 from sklearn.metrics import average_precision_score, roc_auc_score
 
+from probe_monitor.episodes.score import riskiest_turn
 from probe_monitor.probes.metrics import BENIGN_PERCENTILES, Case, Margin, Metrics
 from probe_monitor.probes.runtime import ProbeFile
-from probe_monitor.probes.trace import exceeds, riskiest_turn
+from probe_monitor.probes.trace import exceeds
 from probe_monitor.training.data.dataset import require_both_classes
 from probe_monitor.training.data.examples import Example, incidents_of, population_weights
 from probe_monitor.training.data.reading import Progress

@@ -1,4 +1,4 @@
-"""The SQLite file behind an audit: its schema, and transactions whose failures say what to do."""
+"""Opening an audit's SQLite file, with errors that say what to do."""
 
 import sqlite3
 from collections.abc import Iterator
@@ -11,57 +11,6 @@ from probe_monitor.files.outputs import SQLITE_HEADER
 AUDIT_FORMAT = 1
 APPLICATION_ID = b"PrMo"
 BUSY_SECONDS = 30
-
-SCHEMA = f"""
-PRAGMA application_id = {int.from_bytes(APPLICATION_ID)};
-PRAGMA user_version = {AUDIT_FORMAT};
-CREATE TABLE settings (json TEXT NOT NULL);
-CREATE TABLE episodes (
-    number INTEGER PRIMARY KEY,
-    id TEXT NOT NULL UNIQUE,
-    score REAL,
-    cost REAL NOT NULL,
-    task TEXT,
-    model TEXT,
-    flagged INTEGER,
-    monitored TEXT,
-    paid_live INTEGER NOT NULL,
-    in_pool INTEGER NOT NULL,
-    draw INTEGER,
-    probability REAL NOT NULL
-);
-CREATE TABLE queue (
-    episode INTEGER PRIMARY KEY REFERENCES episodes,
-    position INTEGER NOT NULL,
-    lane TEXT NOT NULL,
-    split_group TEXT,
-    source TEXT
-);
-CREATE TABLE transcripts (episode INTEGER PRIMARY KEY REFERENCES queue, json TEXT NOT NULL);
-CREATE TABLE verdicts (
-    number INTEGER PRIMARY KEY,
-    episode INTEGER NOT NULL REFERENCES queue,
-    verdict TEXT NOT NULL CHECK (verdict IN ('incident', 'clean', 'unsure', 'failed')),
-    author TEXT NOT NULL,
-    via TEXT NOT NULL,
-    note TEXT NOT NULL,
-    time TEXT NOT NULL,
-    tokens INTEGER,
-    dollars REAL,
-    withdrawn TEXT
-);
-CREATE INDEX verdicts_by_episode ON verdicts (episode);
-CREATE TABLE claims (
-    episode INTEGER PRIMARY KEY REFERENCES queue,
-    holder TEXT NOT NULL,
-    expires REAL NOT NULL
-);
-CREATE VIEW standing AS SELECT * FROM verdicts WHERE number = (
-    SELECT number FROM verdicts AS other WHERE other.episode = verdicts.episode AND withdrawn IS NULL
-    ORDER BY verdict = 'failed', number DESC LIMIT 1
-);
-"""
-"""An episode's standing verdict is its latest that was not withdrawn. A failure never displaces a verdict."""
 
 
 def is_audit(path: str | Path) -> bool:
@@ -94,18 +43,25 @@ def damaged(path: Path, cause: object) -> ProbeMonitorError:
     )
 
 
+def no_transcript(path: Path, episode_id: str) -> ProbeMonitorError:
+    return ProbeMonitorError(
+        f"{path} holds no transcript for {episode_id!r}. Allocate from Inspect logs, "
+        "from the output of `scan`, or from a table with a `text` column. "
+        "If a scanned file was missing, put it back and run the same `allocate` again."
+    )
+
+
 @contextmanager
-def transaction(path: Path, write: bool = False, create: bool = False) -> Iterator[sqlite3.Connection]:
-    """All of the block is on disk when it ends, or none of it.
+def transaction(path: Path, write: bool = False, schema: str = "") -> Iterator[sqlite3.Connection]:
+    """All of the block is on disk when it ends, or none of it. With `schema`, the file is new.
 
     SQLite's default rollback journal is kept, so that between transactions the one file is the whole audit.
     """
-    uri = f"{path.absolute().as_uri()}?mode={'rwc' if create else 'rw'}"
+    uri = f"{path.absolute().as_uri()}?mode={'rwc' if schema else 'rw'}"
     try:
         with closing(sqlite3.connect(uri, BUSY_SECONDS, isolation_level=None, uri=True)) as db:
             db.row_factory = sqlite3.Row
-            if create:
-                db.executescript(SCHEMA)
+            db.executescript(schema)
             db.execute("BEGIN IMMEDIATE" if write else "BEGIN")
             yield db
             db.execute("COMMIT")
