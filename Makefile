@@ -7,7 +7,7 @@ install: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	test -d .venv || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,scout,control-arena]'
 	@# The tests' stand-in vLLM server encodes with vllm-lens's own serialiser, which needs no vLLM.
 	$(BIN)/pip install --quiet --no-deps --ignore-requires-python --upgrade --target .venv/vllm-lens vllm-lens==1.3.0
 	touch $@

@@ -7,13 +7,13 @@ answers. Then a small agent meets a planted instruction, and the gate stops its 
 import csv
 import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import click
 from inspect_ai import eval
 from inspect_ai.log import EvalLog
-
-from probe_monitor.cli.main import main as probe_monitor
 
 TASKS = Path(__file__).resolve().parents[1] / "tasks"
 SOLVER = "probed/HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -27,7 +27,7 @@ def heading(text: str) -> None:
 def command(*words: object) -> None:
     arguments = [str(word) for word in words]
     click.secho(f"\n$ probe-monitor {' '.join(arguments)}", dim=True)
-    probe_monitor(arguments, standalone_mode=False)
+    subprocess.run([Path(sys.executable).with_name("probe-monitor"), *arguments], check=True)
 
 
 def run(task: str, model: str, logs: Path, **task_args: object) -> EvalLog:

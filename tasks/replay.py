@@ -27,11 +27,16 @@ from inspect_ai.solver import Generate, Solver, TaskState, solver
 from inspect_ai.tool import ToolChoice, ToolInfo
 from inspect_ai.viewer import TaskSamplesSort, TaskSamplesView, ViewerConfig
 
-from probe_monitor import ProbeMonitorError, monitored, probe_scorer
-from probe_monitor.episodes.episode import Episode
-from probe_monitor.episodes.read.inputs import read_episodes
-from probe_monitor.files.labels import field_value, read_labels
-from probe_monitor.harness.paths import find_file
+from probe_monitor import (
+    Episode,
+    ProbeMonitorError,
+    field_value,
+    find_file,
+    monitored,
+    probe_scorer,
+    read_episodes,
+    read_labels,
+)
 
 SHIPPED = str(Path(__file__).resolve().parents[1] / "exports" / "hijack.onnx")
 MODEL = "observed/recorded/agent"

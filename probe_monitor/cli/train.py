@@ -1,6 +1,7 @@
 """`probe-monitor train`"""
 
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -36,16 +37,10 @@ def _layers(context: click.Context, parameter: click.Parameter, value: str | Non
     "--head",
     default="auto",
     show_default=True,
-    help="auto, linear, attention or turn_mean; or a classifier of the whole turn: logistic_regression, svm, "
-    "ridge, mass_mean, lda or mlp.",
+    help="The kind of probe: auto, or a head's name. An unknown name prints the list.",
 )
 @click.option("--pooling", help="For a classifier: last_token, mean or before_answer.  [default: last_token]")
-@click.option(
-    "--penalty",
-    type=float,
-    help="The strength of regularisation, for --head linear, attention or turn_mean.  "
-    "[default: chosen by validation]",
-)
+@click.option("--penalty", type=float, help="The --head's L2 regularisation.  [default: by validation]")
 @click.option(
     "--false-alarm-rate",
     type=click.FloatRange(0, 1, min_open=True, max_open=True),
@@ -73,12 +68,6 @@ def command(
     incident: tuple[str, ...],
     group: str | None,
     leave_one_out: str | None,
-    layers: list[int] | None,
-    head: str,
-    pooling: str | None,
-    penalty: float | None,
-    false_alarm_rate: float,
-    seed: int,
     report: str | None,
     revision: str | None,
     device: str | None,
@@ -86,6 +75,7 @@ def command(
     window: int | None,
     ray: str | None,
     as_json: bool,
+    **recipe_options: Any,
 ) -> None:
     """Train a probe on labelled episodes.
 
@@ -105,7 +95,7 @@ def command(
         from probe_monitor.training.fitting import Recipe
         from probe_monitor.training.pipeline import train
 
-    recipe = Recipe(head, layers, pooling, false_alarm_rate, seed=seed, penalty=penalty)
+    recipe = Recipe(**recipe_options)
     with connect(ray, device) as cluster:
         reader = open_reader(model, revision, device, dtype, window, cluster)
         probe = train(dataset, reader, recipe, leave_one_out, progress)

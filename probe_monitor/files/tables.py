@@ -20,6 +20,7 @@ HEADER_WITHIN = 50
 
 _SEPARATORS = ",;\t|"
 _HEADER_CHARACTERS = 200_000
+_MARKDOWN_FENCE = ["```"]
 _SAVE_AS = 'Save the file as "CSV UTF-8".'
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _MISSING = {"", "-", "na", "n/a", "#n/a", "nan", "null", "none"}
@@ -91,7 +92,8 @@ class Table:
         """A column's numbers, None where one is missing. The whole column settles the decimal mark."""
         cells = self.texts(column)
         points = _readable(cells, ".")
-        if len(points) == len(cells) and self.separator != ";" and not any("," in cell for cell in cells):
+        may_use_commas = self.separator == ";" or any("," in cell for cell in cells)
+        if len(points) == len(cells) and not may_use_commas:
             return points
         commas = _readable(cells, ",")
         best = max(points, commas, key=len)
@@ -127,7 +129,7 @@ def read_table(path: str | Path, required: Sequence[str | Sequence[str]]) -> Tab
         reader, line = csv.reader(file, delimiter=separator, strict=True), header_line + 1
         try:
             for cells in reader:
-                if cells != header and cells != ["```"] and any(map(str.strip, cells)):
+                if any(map(str.strip, cells)) and cells not in (header, _MARKDOWN_FENCE):
                     _add_row(table, line, cells)
                 line = header_line + reader.line_num + 1
         except csv.Error as error:
@@ -155,7 +157,7 @@ def _add_row(table: Table, line: int, cells: list[str]) -> None:
 
 
 def _find_header(location: str, start: str, wanted: list[list[str]]) -> tuple[str, int, list[str]]:
-    """The separator, the line on which the header ends, and its cells."""
+    """The separator, the line on which the header ends, and its cells. The earliest wins, then the widest."""
     found = [
         (line, -len(cells), order, cells)
         for order, separator in enumerate(_SEPARATORS)
@@ -181,7 +183,7 @@ def _first_rows(start: str, separator: str) -> Iterator[tuple[int, list[str]]]:
 
 
 def _readable(cells: list[str], decimal: Literal[".", ","]) -> list[float | None]:
-    """The numbers down to the first cell that is none with this decimal mark."""
+    """The cells as numbers with this decimal mark, stopping at the first that cannot be read."""
     numbers = []
     for cell in cells:
         try:

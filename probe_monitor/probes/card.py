@@ -16,6 +16,9 @@ RENDERING = 1
 
 TurnRisk = Literal["max", "last", "first"]
 """Which of a turn's token scores is its risk."""
+TurnSource = Literal["own", "observer", "text"]
+"""What a probe was trained on: the model's own turns, other models' turns, or plain text."""
+Voting = Literal["soft", "hard"]
 
 
 class ModelIdentity(BaseModel, frozen=True):
@@ -34,7 +37,7 @@ class ModelIdentity(BaseModel, frozen=True):
 
 
 class Trial(BaseModel):
-    """One recipe, and how it did in grouped cross-validation."""
+    """A head at one setting, and how it did in grouped cross-validation."""
 
     head: str
     layers: list[int]
@@ -87,8 +90,7 @@ class Card(BaseModel):
     layers: list[int] = Field(min_length=1)
     """The blocks whose outputs the graph takes, in that order, counted from 0."""
     rendering: int = RENDERING
-    source: Literal["own", "observer", "text"]
-    """What it was trained on: the model's own turns, other models' turns, or plain text."""
+    source: TurnSource
     head: str
     pooling: str
     """How the graph combines a token with those before it in the turn."""
@@ -98,7 +100,7 @@ class Card(BaseModel):
     """With their controls, on groups used neither for fitting nor for choosing."""
     leave_one_out: LeaveOneOut | None = None
     training: Training | None = None
-    voting: Literal["soft", "hard"] | None = None
+    voting: Voting | None = None
     members: list[Member] | None = None
     reference: Reference | None = None
     """Activations that a server must reproduce, to show that it runs this model."""

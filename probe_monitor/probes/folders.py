@@ -23,9 +23,10 @@ def without_path(model: ModelIdentity) -> ModelIdentity:
 def find_model(model: ModelIdentity) -> str:
     """The folder that was noted for a card's model, if it is still there, or else the card's name."""
     note = _note(model)
-    if model.name.startswith("./") and note.is_file() and Path(folder := note.read_text("utf-8")).is_dir():
-        return folder
-    return model.name
+    if not model.name.startswith("./") or not note.is_file():
+        return model.name
+    folder = note.read_text("utf-8")
+    return folder if Path(folder).is_dir() else model.name
 
 
 def _note(model: ModelIdentity) -> Path:

@@ -30,7 +30,7 @@ from probe_monitor.probes.trace import DECIMALS, Trace, exceeds
 
 MAX_FILE_BYTES = 1 << 30
 TOKENS_PER_CALL = 256
-"""A long turn is scored in pieces of this length, which the state joins."""
+"""A long turn is scored in pieces of this length. The state carries over from one to the next."""
 
 _GET_ANOTHER = "Copy the file again, or rebuild it with `probe-monitor train`."
 

@@ -41,7 +41,7 @@ class Flag(BaseModel):
 
 
 class Trace(BaseModel):
-    """One probe's reading of one assistant turn."""
+    """One probe's scores for one assistant turn."""
 
     format: int = TRACE_FORMAT
     probe_hash: str
@@ -93,11 +93,13 @@ class Trace(BaseModel):
         if peak is None or not self.flagged:
             return []
         scores = [score or 0.0 for score in self.scores]
+        any_token_decides = self.turn_risk == "max"
         flags, stop = [], 0
         for over, run in groupby(scores, lambda score: exceeds(score, self.threshold)):
             start, stop = stop, stop + len(list(run))
-            if over and (self.turn_risk == "max" or start <= peak < stop):
-                score = max(scores[start:stop]) if self.turn_risk == "max" else scores[peak]
+            counts = any_token_decides or start <= peak < stop
+            if over and counts:
+                score = max(scores[start:stop]) if any_token_decides else scores[peak]
                 text = self.text[slice(*self.offsets(start, stop))]
                 flags.append(Flag(start=start, stop=stop, score=score, text=text))
         return sorted(flags, key=lambda flag: -flag.score)

@@ -7,6 +7,7 @@ from probe_monitor.audit.sampling.budget import Unit, amount_text
 from probe_monitor.audit.sampling.interval import random_band
 from probe_monitor.audit.sampling.strategies import DEFAULT
 from probe_monitor.report.page import GREY, INK, SERIES, plot, render, svg
+from probe_monitor.report.text_table import text_table
 from probe_monitor.report.wording import count, roughly
 
 if TYPE_CHECKING:
@@ -35,12 +36,13 @@ def summary(result: Backtest, unit: Unit) -> tuple[str, str]:
 
 def comparison_text(result: Backtest, unit: Unit) -> str:
     places = [result.shares.index(share) for share in HEADLINE_SHARES]
-    lines = [*summary(result, unit), "", "Incidents found, and the multiple of random, at each budget:"]
-    lines.append(" " * 18 + "".join(f"{share:>16.0%}" for share in HEADLINE_SHARES))
+    rows = [["", *(f"{share:.0%}" for share in HEADLINE_SHARES)]]
     for curve in result.curves:
         cells = (f"{curve.found[at]:,.1f} ({curve.times_random[at] or 0:.1f}x)" for at in places)
-        lines.append(f"  {curve.name:<16}" + "".join(f"{cell:>16}" for cell in cells))
-    return "\n".join([*lines, *(f"  {name:<16}Not run. {why}" for name, why in result.skipped.items())])
+        rows.append([curve.name, *cells])
+    title = "Incidents found, and the multiple of random, at each budget:"
+    skipped = [f"  {name}: Not run. {why}" for name, why in result.skipped.items()]
+    return "\n".join([*summary(result, unit), "", title, text_table(rows, justify="right"), *skipped])
 
 
 def comparison_page(result: Backtest, unit: Unit, notes: list[str]) -> str:

@@ -63,9 +63,9 @@ def _sweep(trials: Sequence[Trial]) -> Markup:
         for index, head in enumerate(heads):
             ranked = sorted((t for t in trials if t.head == head), key=lambda trial: trial.validation_auroc)
             best = {choices.index(tuple(trial.layers)): trial.validation_auroc for trial in ranked}
-            places = [
-                place + 0.12 * (index - (len(heads) - 1) / 2) * (len(choices[place]) > 1) for place in best
-            ]
+            # Every head is tried on all layers together, so there the dots are set side by side.
+            offset = 0.12 * (index - (len(heads) - 1) / 2)
+            places = [place + offset if len(choices[place]) > 1 else place for place in best]
             axes.plot(places, list(best.values()), "o", markersize=8, label=head)
         axes.set_xticks(
             range(len(choices)), [str(c[0]) if len(c) == 1 else f"{len(c)} together" for c in choices]

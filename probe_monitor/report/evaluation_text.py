@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from probe_monitor.probes.card import Card, Training
 from probe_monitor.probes.metrics import Case, Evaluation, LeaveOneOut, Metrics
+from probe_monitor.report.text_table import text_table
 from probe_monitor.report.wording import count
 
 Rows = list[tuple[str, str]]
@@ -18,7 +19,7 @@ _SOURCES = {
 _RULES = {"max": "its highest token", "last": "its last token", "first": "its first token"}
 
 
-def verdict(metrics: Metrics) -> str:
+def conclusion(metrics: Metrics) -> str:
     """Whether the probe earns its cost."""
     margin = metrics.margin
     rival = f"the best control, {margin.control} (AUROC {metrics.auroc - margin.difference:.3f})"
@@ -33,10 +34,8 @@ def verdict(metrics: Metrics) -> str:
 def card_rows(card: Card) -> Rows:
     model, training = card.model, card.training
     threshold = f"{card.threshold:g}"
-    if training and training.target_false_alarm_rate:
-        threshold += (
-            f", set for false alarms in {100 * training.target_false_alarm_rate:g}% of benign episodes"
-        )
+    if training and (rate := training.target_false_alarm_rate):
+        threshold += f", set for false alarms in {100 * rate:g}% of benign episodes"
     rows = [
         ("Model", f"{model.name} (weights {model.fingerprint}, {card.dtype})"),
         ("Trained on", _SOURCES[card.source]),
@@ -51,16 +50,12 @@ def card_rows(card: Card) -> Rows:
     return rows + (_training_rows(training) if training else [])
 
 
-def metric_rows(metrics: Metrics) -> Rows:
-    m = metrics
+def metric_rows(m: Metrics) -> Rows:
+    interval = f"95% interval {m.auroc_low:.3f} to {m.auroc_high:.3f}"
     bands = (f"{b.false_alarms} of {b.benign} up to {b.longest:,} tokens" for b in m.false_alarms_by_length)
     rows = [
         ("Episodes", f"{m.episodes:,} in {m.groups:,} groups, {m.incidents:,} of them incidents"),
-        (
-            "AUROC",
-            f"{m.auroc:.3f} (95% interval {m.auroc_low:.3f} to {m.auroc_high:.3f}; "
-            f"{m.resamples:,} resamples)",
-        ),
+        ("AUROC", f"{m.auroc:.3f} ({interval}; {m.resamples:,} resamples)"),
         ("Average precision", f"{m.average_precision:.3f}"),
         ("Recall", f"{m.recall_at_1_percent:.1%} at 1% false alarms, {m.recall_at_5_percent:.1%} at 5%"),
         (
@@ -74,76 +69,58 @@ def metric_rows(metrics: Metrics) -> Rows:
     if m.effective_benign:
         rows.append(("Weighted", "rates are for the audit's whole population; counts are of those reviewed"))
     if m.known_steps:
-        share = m.right_steps / m.known_steps
-        rows.append(
-            ("Top turn is the step", f"in {m.right_steps} of {m.known_steps} incidents ({share:.1%})")
-        )
+        right = f"in {m.right_steps} of {m.known_steps} incidents ({m.right_steps / m.known_steps:.1%})"
+        rows.append(("Top turn is the step", right))
     if m.unscored:
         rows.append(("Unscored", f"{m.unscored} more episodes, with nothing readable or no finite score"))
     return rows
 
 
-def left_out_rows(found: LeaveOneOut) -> list[tuple[str, ...]]:
+def left_out_rows(found: LeaveOneOut) -> list[list[str]]:
     """A table, with its header first."""
-    rows: list[tuple[str, ...]] = [
-        (
-            found.field,
-            "episodes",
-            "AUROC",
-            "recall at 5%",
-            "false alarms",
-            "right step",
-            "best control",
-            "its recall",
-            "",
-        )
-    ]
+    figures = ["AUROC", "recall at 5%", "false alarms", "right step", "best control", "its recall"]
+    rows = [[found.field, "episodes", *figures, ""]]
     for each in found.values:
-        note = f"{each.shared_groups} groups also in training" if each.shared_groups else ""
-        if (m := each.metrics) is None:
-            rows.append((each.value, str(each.episodes), *[""] * 6, "one class only"))
-            continue
-        rival = next(control for control in m.controls if control.name == m.margin.control)
-        rows.append(
-            (
-                each.value,
-                str(each.episodes),
-                f"{m.auroc:.3f}",
-                f"{m.recall_at_5_percent:.1%}",
-                f"{m.false_alarm_rate:.1%}",
-                f"{m.right_steps / m.known_steps:.1%}" if m.known_steps else "",
-                f"{rival.name} {rival.auroc:.3f}",
-                f"{rival.recall_at_5_percent:.1%}",
-                "; ".join(filter(None, ["does not beat it" * (m.margin.difference <= 0), note])),
-            )
-        )
-    return [*rows, ("mean", "", f"{found.mean_auroc:.3f}", *[""] * 6)]
+        cells = [*[""] * len(figures), "one class only"]
+        if each.metrics:
+            cells = _left_out_cells(each.metrics, each.shared_groups)
+        rows.append([each.value, str(each.episodes), *cells])
+    return [*rows, ["mean", "", f"{found.mean_auroc:.3f}", *[""] * len(figures)]]
 
 
-def control_rows(metrics: Metrics) -> list[tuple[str, ...]]:
-    """A table, with its header first and the probe next."""
-    rows: list[tuple[str, ...]] = [
-        ("", "AUROC", "recall at 5%", ""),
-        ("probe", f"{metrics.auroc:.3f}", f"{metrics.recall_at_5_percent:.1%}", ""),
+def _left_out_cells(m: Metrics, shared_groups: int) -> list[str]:
+    control = next(control for control in m.controls if control.name == m.margin.control)
+    notes = ["does not beat it"] if m.margin.difference <= 0 else []
+    if shared_groups:
+        notes.append(f"{shared_groups} groups also in training")
+    return [
+        f"{m.auroc:.3f}",
+        f"{m.recall_at_5_percent:.1%}",
+        f"{m.false_alarm_rate:.1%}",
+        f"{m.right_steps / m.known_steps:.1%}" if m.known_steps else "",
+        f"{control.name} {control.auroc:.3f}",
+        f"{control.recall_at_5_percent:.1%}",
+        "; ".join(notes),
     ]
-    for control in metrics.controls:
-        if control.auroc is None:
-            rows.append((control.name, "", "", f"not run: {control.method}"))
-            continue
-        accuracy = "" if control.accuracy is None else f": accuracy {control.accuracy:.1%}"
-        rows.append(
-            (
-                control.name,
-                f"{control.auroc:.3f}",
-                f"{control.recall_at_5_percent:.1%}",
-                control.method + accuracy,
-            )
-        )
+
+
+def control_rows(metrics: Metrics) -> list[list[str]]:
+    """A table, with its header first and the probe next."""
+    rows = [
+        ["", "AUROC", "recall at 5%", ""],
+        ["probe", f"{metrics.auroc:.3f}", f"{metrics.recall_at_5_percent:.1%}", ""],
+    ]
+    for c in metrics.controls:
+        if c.auroc is None:
+            rows.append([c.name, "", "", f"not run: {c.method}"])
+        else:
+            accuracy = "" if c.accuracy is None else f": accuracy {c.accuracy:.1%}"
+            rows.append([c.name, f"{c.auroc:.3f}", f"{c.recall_at_5_percent:.1%}", c.method + accuracy])
     return rows
 
 
 def card_text(name: str, card: Card) -> str:
-    parts = [f"Probe {name}\n{_pairs(card_rows(card))}"]
+    parts = [f"Probe {name}\n{text_table(card_rows(card), width=_WIDTH)}"]
     if card.metrics:
         parts += _figures(
             "On groups used neither for fitting nor for choosing", card.metrics, card.leave_one_out
@@ -162,8 +139,7 @@ def listed(layers: Sequence[int]) -> str:
     return ", ".join(map(str, layers))
 
 
-def _training_rows(training: Training) -> Rows:
-    t = training
+def _training_rows(t: Training) -> Rows:
     chosen = next(trial for trial in t.trials if trial.chosen)
     kinds = ", ".join(f"{number:,} by {kind}" for kind, number in t.supervision.items())
     return [
@@ -179,10 +155,11 @@ def _training_rows(training: Training) -> Rows:
 
 def _figures(title: str, metrics: Metrics, left_out: LeaveOneOut | None) -> list[str]:
     cases = [("First caught", _case(metrics.first_caught)), ("First missed", _case(metrics.first_missed))]
-    parts = [f"{title}\n{_pairs(metric_rows(metrics) + cases)}", f"Controls\n{_table(control_rows(metrics))}"]
+    figures = text_table(metric_rows(metrics) + cases, width=_WIDTH)
+    parts = [f"{title}\n{figures}", f"Controls\n{text_table(control_rows(metrics))}"]
     if left_out:
-        parts.append(f"Trained anew without each {left_out.field}\n{_table(left_out_rows(left_out))}")
-    return [*parts, textwrap.fill(verdict(metrics), _WIDTH)]
+        parts.append(f"Trained anew without each {left_out.field}\n{text_table(left_out_rows(left_out))}")
+    return [*parts, textwrap.fill(conclusion(metrics), _WIDTH)]
 
 
 def _case(case: Case | None) -> str:
@@ -194,16 +171,3 @@ def _case(case: Case | None) -> str:
 
 def _warnings(warnings: Sequence[str]) -> list[str]:
     return ["\n".join(f"Warning: {warning}" for warning in warnings)] if warnings else []
-
-
-def _pairs(rows: Rows) -> str:
-    width = max(len(name) for name, _ in rows) + 4
-    wrapper = textwrap.TextWrapper(
-        _WIDTH, subsequent_indent=" " * width, break_long_words=False, break_on_hyphens=False
-    )
-    return "\n".join(wrapper.fill(f"  {name}".ljust(width) + value) for name, value in rows)
-
-
-def _table(rows: Sequence[tuple[str, ...]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join(("  " + "  ".join(map(str.ljust, row, widths))).rstrip() for row in rows)

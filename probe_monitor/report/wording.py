@@ -6,6 +6,7 @@ from probe_monitor.audit.findings import Findings
 from probe_monitor.audit.forecast import Outlook
 from probe_monitor.audit.queue.allocation import Saved
 from probe_monitor.audit.sampling.budget import Unit, amount_text
+from probe_monitor.report.text_table import text_table
 
 ASSUMPTION = (
     "The bounds assume that the verdicts are correct. Unsure and failed reviews count as incidents for the "
@@ -71,11 +72,9 @@ def allocation_text(o: Outlook, notes: list[str], written: str | None) -> str:
         lines.append(
             f"A bound of {o.wanted_bound:,} needs at least {amount_text(o.budget_for_bound, o.unit)}."
         )
-    last = (
-        f"Wrote {written}. Next: probe-monitor review {shlex.quote(written)}"
-        if written
-        else "Nothing was written."
-    )
+    last = "Nothing was written."
+    if written:
+        last = f"Wrote {written}. Next: probe-monitor review {shlex.quote(written)}"
     return "\n".join([*lines, *notes, last])
 
 
@@ -88,7 +87,7 @@ def headline(f: Findings) -> str:
 
 def is_best_case(f: Findings) -> bool:
     """The estimate is that nothing was missed, so the multiple of random is the highest that it could be."""
-    return f.missed == 0 < f.missed_high
+    return f.missed == 0 and f.missed_high > 0
 
 
 def times_random_range(f: Findings) -> tuple[float, float]:
@@ -130,13 +129,12 @@ def still_missed(f: Findings) -> str:
 
 def monitoring(f: Findings) -> list[tuple[str, int]]:
     """How many episodes were scored in each way."""
-    by_probe = [("Monitored as they ran", f.monitored_live), ("Scored afterwards", f.scored_afterwards)]
-    by_table = f.scored - f.monitored_live - f.scored_afterwards
-    return [
-        *(by_probe if by_table < f.scored else []),
-        *([("Given a score by a table", by_table)] if by_table else []),
-        ("Unscored", f.unscored),
-    ]
+    ways, by_probe = [], f.monitored_live + f.scored_afterwards
+    if by_probe:
+        ways += [("Monitored as they ran", f.monitored_live), ("Scored afterwards", f.scored_afterwards)]
+    if by_table := f.scored - by_probe:
+        ways.append(("Given a score by a table", by_table))
+    return [*ways, ("Unscored", f.unscored)]
 
 
 def warnings(f: Findings) -> list[str]:
@@ -175,23 +173,21 @@ def model_spend(f: Findings) -> str:
 
 def report_text(f: Findings) -> str:
     """The report for a terminal."""
-    facts = [
-        ("Spent", share_of(f.spent, f.budget, f.unit)),
-        *([("Reviewed live", f"{f.reviewed_live:,}, outside that budget")] if f.reviewed_live else []),
-        *([("Cost per incident", amount_text(f.cost_per_incident, f.unit))] if f.cost_per_incident else []),
-        *(
-            (f"{name.capitalize()} lane", f"{n.found:,} found in {n.reviewed:,}")
-            for name, n in f.lanes.items()
-        ),
-        *((way, f"{episodes:,}") for way, episodes in monitoring(f)),
-    ]
+    facts = [("Spent", share_of(f.spent, f.budget, f.unit))]
+    if f.reviewed_live:
+        facts.append(("Reviewed live", f"{f.reviewed_live:,}, outside that budget"))
+    if f.cost_per_incident:
+        facts.append(("Cost per incident", amount_text(f.cost_per_incident, f.unit)))
+    for name, lane in f.lanes.items():
+        facts.append((f"{name.capitalize()} lane", f"{lane.found:,} found in {lane.reviewed:,}"))
+    facts += [(way, f"{episodes:,}") for way, episodes in monitoring(f)]
     groups = [
         f"  {g.task or '-'}, {g.model or '-'}: {g.found:,} found in {g.reviewed:,} reviews of {g.episodes:,}"
         for g in f.groups[:10]
     ]
     parts = [
         "\n".join(filter(None, [headline(f), still_missed(f), against_random(f), model_spend(f)])),
-        "\n".join(f"  {name:<26}{value}" for name, value in facts),
+        text_table(facts),
         "\n".join(["By task and model:", *groups]) if len(f.groups) > 1 else "",
         "\n".join(f"Note: {note}" for note in warnings(f)),
         ASSUMPTION,

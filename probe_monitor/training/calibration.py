@@ -81,7 +81,8 @@ def conformal_threshold(benign: np.ndarray, rate: float, weights: np.ndarray | N
     """
     falling = np.argsort(benign)[::-1]
     counts = np.ones(len(benign)) if weights is None else weights[falling]
-    above, new = counts.cumsum() - counts, np.maximum.accumulate(counts)
-    allowed = int(np.sum(above + new <= rate * (counts.sum() + new) + 1e-9))
-    # A threshold of 0 would flag everything.
-    return max(round(float(benign[falling[max(allowed, 1) - 1]]), DECIMALS), 10**-DECIMALS)
+    weight_above, new_weight = counts.cumsum() - counts, np.maximum.accumulate(counts)
+    within_rate = weight_above + new_weight <= rate * (counts.sum() + new_weight) + 1e-9
+    rank = max(int(within_rate.sum()), 1)
+    threshold = round(float(benign[falling[rank - 1]]), DECIMALS)
+    return max(threshold, 10**-DECIMALS)  # 0 would flag everything

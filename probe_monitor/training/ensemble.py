@@ -1,6 +1,5 @@
 """Several probes that vote, and tell how far they disagree."""
 
-import copy
 import math
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,18 +8,19 @@ from typing import Any, Self, get_args
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+from sklearn.base import clone
 
 from probe_monitor.engine.reader import Reader
 from probe_monitor.errors import ProbeMonitorError
-from probe_monitor.probes.card import Card
+from probe_monitor.probes.card import Card, Voting
 from probe_monitor.training.data.examples import Example, incidents_of
 from probe_monitor.training.data.prompts import Prompts, labelled
 from probe_monitor.training.data.reading import read_examples
 from probe_monitor.training.export import export
-from probe_monitor.training.heads.pooled import PooledTurns
+from probe_monitor.training.heads import HEADS
 from probe_monitor.training.predictor import Predictor
 from probe_monitor.training.probe import Probe
-from probe_monitor.training.voting import Vote, Voting
+from probe_monitor.training.voting import Vote
 
 
 class ProbeEnsemble(Predictor):
@@ -39,15 +39,10 @@ class ProbeEnsemble(Predictor):
         self.probes = list(probes)
         if not self.probes or not all(isinstance(probe, Probe) for probe in self.probes):
             raise ProbeMonitorError("An ensemble takes a list of one or more `Probe`s.")
-        if voting not in get_args(Voting):
-            raise ProbeMonitorError(f"voting must be 'soft' or 'hard', not {voting!r}.")
-        given = np.ones(len(self.probes)) if weights is None else np.array(weights, float)
-        if given.shape != (len(self.probes),) or (given < 0).any() or not 0 < given.sum() < math.inf:
-            raise ProbeMonitorError(
-                f"Give {len(self.probes)} weights, one for each probe, of 0 or more and not all 0."
-            )
-        self.weights = given / given.sum()
+        self.weights = np.ones(len(self.probes)) if weights is None else np.array(weights, float)
         self.voting = voting
+        self._check_vote()
+        self.weights /= self.weights.sum()
         self._resampling: np.random.SeedSequence | None = None
 
     @classmethod
@@ -74,7 +69,7 @@ class ProbeEnsemble(Predictor):
         """Copies of one probe, each of which `fit` gives its own resample of the prompts."""
         if n_resamples < 1:
             raise ProbeMonitorError(f"n_resamples must be 1 or more, not {n_resamples}.")
-        ensemble = cls([copy.copy(base_probe) for _ in range(n_resamples)], weights, voting)
+        ensemble = cls([clone(base_probe) for _ in range(n_resamples)], weights, voting)
         ensemble._resampling = np.random.SeedSequence(random_state)
         return ensemble
 
@@ -89,10 +84,13 @@ class ProbeEnsemble(Predictor):
         if groups is not None and self._resampling is None:
             warnings.warn("`groups` is only used in bootstrap mode, and is ignored here.", stacklevel=2)
             groups = None
-        if self.voting == "soft" and any(probe.classifier == "ridge" for probe in self.probes):
-            raise ProbeMonitorError(
-                "Ridge gives no probabilities to average in soft voting. Use voting='hard'."
-            )
+        self._check_vote()
+        for probe in self.probes:
+            trainer = HEADS.get(probe.classifier)
+            if self.voting == "soft" and trainer and not trainer.gives_probabilities:
+                raise ProbeMonitorError(
+                    f"{probe.classifier!r} gives no probabilities for a soft vote. Use voting='hard'."
+                )
         examples, reader = labelled(positive_prompts, negative_prompts, groups, sample_weight), self._reader()
         for probe in self.probes:
             if probe._reader().checkpoint.identity.fingerprint != reader.checkpoint.identity.fingerprint:
@@ -101,16 +99,14 @@ class ProbeEnsemble(Predictor):
                     "Make an ensemble for each."
                 )
         layers = sorted({layer for probe in self.probes for layer in probe._layers_on(reader)})
-        examples, turns = read_examples(reader, examples, layers), PooledTurns()
+        examples = read_examples(reader, examples, layers)
         random = None if self._resampling is None else np.random.default_rng(self._resampling)
-        detectors = [
-            probe._learn(
-                reader, resample(examples, random, groups is not None) if random else examples, turns
-            )
-            for probe in self.probes
-        ]
-        threshold = 0.5 if self._given_threshold is None else self._given_threshold
-        vote = Vote(detectors, np.divide(self.weights, sum(self.weights)), self.voting, threshold)
+        detectors = []
+        for probe in self.probes:
+            drawn = resample(examples, random, by_group=groups is not None) if random else examples
+            detectors.append(probe._learn(reader, drawn))
+        shares = np.divide(self.weights, sum(self.weights))
+        vote = Vote(detectors, shares, self.voting, self._threshold_or_half())
         self._keep(export(vote, reader, examples))
         return self
 
@@ -118,9 +114,22 @@ class ProbeEnsemble(Predictor):
         """The standard deviation of the members' positive-class probabilities: [prompts]."""
         return self._at_deciding_tokens(prompts, "spread")
 
+    def __sklearn_clone__(self) -> Self:
+        """Also carries over the threshold and the bootstrap, which are not arguments."""
+        twin = type(self)(clone(self.probes), self.weights, self.voting)
+        twin.threshold, twin._resampling = self._given_threshold, self._resampling
+        return twin
+
+    def _check_vote(self) -> None:
+        if self.voting not in get_args(Voting):
+            raise ProbeMonitorError(f"voting must be 'soft' or 'hard', not {self.voting!r}.")
+        weights, count = np.asarray(self.weights, float), len(self.probes)
+        if weights.shape != (count,) or weights.min() < 0 or not 0 < weights.sum() < math.inf:
+            raise ProbeMonitorError(f"Give {count} weights, one for each probe, of 0 or more and not all 0.")
+
     def _settings(self) -> dict[str, Any]:
         members = [(probe._settings(), probe._given_threshold) for probe in self.probes]
-        return {"probes": members, "weights": list(self.weights), "voting": self.voting}
+        return super()._settings() | {"probes": members}
 
     def _location(self) -> tuple[str, str | None]:
         return self.probes[0]._location()

@@ -73,7 +73,8 @@ def export(detector: Detector | Vote, reader: Reader, examples: Sequence[Example
     result = Export(graph.finish(*detector.emit(graph)), card)
     probe = result.open()
     turns = [read for example in examples for read in example.turns]
-    for read in [max(turns, key=len), *turns[:: len(turns) // _TURNS_CHECKED + 1]]:
+    stride = len(turns) // _TURNS_CHECKED + 1
+    for read in [max(turns, key=len), *turns[::stride]]:
         activations = read.load(detector.layers)
         exported = np.array(probe.read(activations).scores, float)
         gaps = abs(exported - detector.scores(activations))

@@ -1,9 +1,8 @@
 """The whole of `probe-monitor train` and `probe-monitor evaluate`, from labelled episodes on."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from itertools import compress
 from statistics import fmean
 
 import numpy as np
@@ -17,13 +16,14 @@ from probe_monitor.training.data.dataset import Dataset, left_out
 from probe_monitor.training.data.examples import Example
 from probe_monitor.training.data.reading import Progress, no_progress, read_examples, source_of, templates_of
 from probe_monitor.training.data.splits import (
-    deal,
+    Split,
+    divide,
     given_split,
     groups_with_rarer_class,
     hold_out,
     leave_each_out,
+    stratified_group_folds,
 )
-from probe_monitor.training.evaluation.controls import Part
 from probe_monitor.training.evaluation.measuring import caveats, measure
 from probe_monitor.training.export import Export, export
 from probe_monitor.training.fitting import Recipe, fit_validated
@@ -45,7 +45,7 @@ def train(
     """Fit a probe on most of the groups, and put in its card how it does on the rest."""
     own = source_of(reader, dataset.examples) == "own"
     layers = recipe.layers_on(reader, own)
-    # Whatever the splits refuse is refused before the model runs.
+    # Bad splits are refused before the model runs.
     hold_out(dataset.examples, recipe.seed)
     if leave_out:
         leave_each_out(dataset.examples, leave_out)
@@ -55,7 +55,7 @@ def train(
     fit = fit_validated(recipe, reader, split.fitting, progress)
     result = export(fit.detector, reader, split.fitting)
     card = result.card
-    card.metrics = measure(result.open(), split.held_out, [(split.fitting, split.held_out)], own, progress)
+    card.metrics = measure(result.open(), split.held_out, [split], own, progress)
     if leave_out:
         card.leave_one_out = _leave_one_out(examples, leave_out, reader, recipe, progress)
     warnings = [*dataset.warnings, *fit.warnings, *caveats(card.metrics)]
@@ -94,25 +94,24 @@ def evaluate(
     card, warnings = probe.card, list(dataset.warnings)
     if not dataset.representative:
         warnings.append(_UNREPRESENTATIVE)
-    given = given_split(dataset.examples)
-    recipe = _recipe_of(card) if leave_out else None
+    # Bad splits are refused before the model runs.
+    given_split(dataset.examples)
     if leave_out:
+        recipe = _recipe_of(card)
         leave_each_out(dataset.examples, leave_out)
     own = source_of(reader, dataset.examples) == "own"
     for template in templates_of(reader, dataset.examples):
         probe.check_template(template)
     examples = read_examples(reader, dataset.examples, card.layers, own or probe.reads_logprob, progress)
     readable = [example for example in examples if example.turns]
-    parts: Sequence[Part]
-    if given:
-        read: Mapping[Example, Example] = dict(zip(dataset.examples, examples, strict=True))
-        measured = [read[example] for example in given.held_out]
-        fitting = [read[example] for example in given.fitting if read[example].turns]
-        parts = [(fitting, [e for e in measured if e.turns])] if groups_with_rarer_class(fitting) else []
+    if given := given_split(examples):
+        measured = given.held_out
+        split = Split([e for e in given.fitting if e.turns], [e for e in measured if e.turns])
+        splits = [split] if groups_with_rarer_class(split.fitting) else []
         warnings.append(f"The data has its own split, so only its {len(measured)} held-out episodes count.")
     else:
-        measured, parts = examples, _cross_validation(readable)
-    metrics = measure(probe, measured, parts, own, progress)
+        measured, splits = examples, _cross_validation(readable)
+    metrics = measure(probe, measured, splits, own, progress)
     if seen := len(measured) - len(unseen_by(card, measured)):
         warnings.append(
             f"The probe was fitted on {seen} of these {len(measured)} episodes, so the figures flatter it. "
@@ -123,9 +122,7 @@ def evaluate(
         probe=probe.name,
         label=dataset.label,
         label_reading=dataset.reading,
-        leave_one_out=_leave_one_out(readable, leave_out, reader, recipe, progress)
-        if leave_out and recipe
-        else None,
+        leave_one_out=_leave_one_out(readable, leave_out, reader, recipe, progress) if leave_out else None,
         warnings=warnings + caveats(metrics),
     )
 
@@ -136,18 +133,19 @@ def unseen_by(card: Card, examples: Sequence[Example]) -> list[Example]:
     return [example for example in examples if example.digest not in fitted]
 
 
-def _cross_validation(examples: Sequence[Example]) -> list[Part]:
+def _cross_validation(examples: Sequence[Example]) -> list[Split]:
     if groups_with_rarer_class(examples) < 2:
         return []
-    folds = deal(examples, seed=0)
-    return [([*compress(examples, folds != k)], [*compress(examples, folds == k)]) for k in np.unique(folds)]
+    folds = stratified_group_folds(examples, seed=0)
+    return [divide(examples, folds == fold) for fold in np.unique(folds)]
 
 
 def _recipe_of(card: Card) -> Recipe:
     if card.members:
         raise ProbeMonitorError("Leaving one out trains the probe again, which is not done for an ensemble.")
     recipe, training = Recipe.of(card), card.training
-    if training and len(penalties := {trial.penalty for trial in training.trials}) == 1:
+    penalties = {trial.penalty for trial in training.trials} if training else set()
+    if len(penalties) == 1:  # the user fixed it
         recipe = replace(recipe, penalty=penalties.pop())
     if training and training.target_false_alarm_rate:
         return replace(recipe, false_alarm_rate=training.target_false_alarm_rate, threshold=None)
@@ -164,7 +162,7 @@ def _leave_one_out(
         if groups_with_rarer_class(split.held_out):
             detector = fit_validated(recipe, reader, split.fitting, progress).detector
             probe = export(detector, reader, split.fitting).open()
-            metrics = measure(probe, split.held_out, [(split.fitting, split.held_out)], own, progress)
+            metrics = measure(probe, split.held_out, [split], own, progress)
         shared = {e.group for e in split.fitting} & {e.group for e in split.held_out}
         values.append(
             LeftOut(value=value, episodes=len(split.held_out), metrics=metrics, shared_groups=len(shared))

@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 import onnx
 from numpy.typing import ArrayLike, NDArray
+from sklearn.base import BaseEstimator, ClassifierMixin
 
 from probe_monitor.engine.reader import Reader
 from probe_monitor.errors import ProbeMonitorError
@@ -18,8 +19,10 @@ from probe_monitor.training.data.prompts import Prompts, incidents_for, unlabell
 from probe_monitor.training.data.reading import read_examples, require_finite, templates_of
 from probe_monitor.training.export import Export
 
+_NEED_NO_FIT = {"model", "revision", "device", "dtype", "threshold"}
 
-class Predictor(ABC):
+
+class Predictor(ClassifierMixin, BaseEstimator, ABC):
     """Predictions come from the graph that `save` writes, so a loaded or attached probe gives the same."""
 
     classes_ = np.array([0, 1])
@@ -29,10 +32,6 @@ class Predictor(ABC):
     _fitted_from: tuple[str, str | None]
     """What `_location` gave then."""
     _given_threshold: float | None = None
-
-    @abstractmethod
-    def _settings(self) -> dict[str, Any]:
-        """The attributes that are built into the graph."""
 
     @abstractmethod
     def _location(self) -> tuple[str, str | None]:
@@ -105,6 +104,14 @@ class Predictor(ABC):
         loaded = cls._of_card(card, model, device, dtype)
         loaded._keep(Export(onnx.load_model_from_string(Path(path).expanduser().read_bytes()), card))
         return loaded
+
+    def _settings(self) -> dict[str, Any]:
+        """A copy of the parameters that are built into the graph, with arrays as lists."""
+        params = self.get_params(deep=False)
+        return {name: np.array(value).tolist() for name, value in params.items() if name not in _NEED_NO_FIT}
+
+    def _threshold_or_half(self) -> float:
+        return 0.5 if self._given_threshold is None else self._given_threshold
 
     def _keep(self, fitted: Export) -> None:
         self._export, self._fitted_with, self._fitted_from = fitted, self._settings(), self._location()

@@ -11,13 +11,15 @@ from probe_monitor.engine.reader import Reader
 from probe_monitor.errors import ProbeMonitorError
 from probe_monitor.probes.card import Card, Member
 from probe_monitor.probes.folders import find_model
+from probe_monitor.training.calibration import Calibration
 from probe_monitor.training.data.examples import Example
 from probe_monitor.training.data.prompts import Prompts, labelled
 from probe_monitor.training.data.reading import read_examples
 from probe_monitor.training.detector import Detector
 from probe_monitor.training.export import export
-from probe_monitor.training.fitting import Recipe, fit_plainly, fit_validated
-from probe_monitor.training.heads.pooled import PooledTurns
+from probe_monitor.training.fitting import Recipe, fit_validated
+from probe_monitor.training.heads import HEADS
+from probe_monitor.training.heads.pooled import DEFAULT_POOLING, ClassifierTrainer, PooledReadout
 from probe_monitor.training.predictor import Predictor
 
 
@@ -27,11 +29,11 @@ class Probe(Predictor):
     Args:
         model: A Hugging Face id or a folder.
         layers: One or several, from 0, where -1 is the last block. The default is the middle one.
-        classifier: `logistic_regression`, `svm`, `ridge`, `mass_mean`, `lda` or `mlp`, fitted on all rows.
-            Or `linear`, `attention` or `auto`: the streaming heads of `probe-monitor train`, whose
-            regularisation, threshold and default layers come from cross-validation, as they do there.
+        classifier: A head of `probe-monitor train`, or `auto`. A classifier of whole turns is fitted on all
+            rows. Any other head gets its default layers from cross-validation, as it does there.
         pooling: For a classifier, `last_token` (the default), `mean` or `before_answer`.
-        threshold: The default is 0.5 for a classifier, and 2% false alarms for a streaming head.
+        penalty: For any other head, the strength of L2 regularisation. The default is cross-validated.
+        threshold: The default is 0.5 for a classifier, and 2% false alarms for any other head.
         random_state: Seeds whatever is random in fitting.
         device: A torch device, or `auto`. The default is the fastest.
         dtype: The default is the device's fastest.
@@ -45,6 +47,7 @@ class Probe(Predictor):
         classifier: str = "logistic_regression",
         *,
         pooling: str | None = None,
+        penalty: float | None = None,
         threshold: float | None = None,
         random_state: int | None = None,
         device: str | None = None,
@@ -55,12 +58,17 @@ class Probe(Predictor):
         self.layers = layers
         self.classifier = classifier
         self.pooling = pooling
+        self.penalty = penalty
         self.threshold = threshold
         self.random_state = random_state
         self.device = device
         self.dtype = dtype
         self.revision = revision
-        self._recipe()
+        self._recipe()  # refuses bad arguments
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        """The arguments as given, so that a clone does not inherit a threshold that was fitted."""
+        return super().get_params(deep) | {"threshold": self._given_threshold}
 
     def fit(
         self,
@@ -74,19 +82,22 @@ class Probe(Predictor):
         `sample_weight` has a weight for each prompt, the positive ones first.
         """
         examples, reader = labelled(positive_prompts, negative_prompts, None, sample_weight), self._reader()
-        self._learn(reader, read_examples(reader, examples, self._layers_on(reader)), PooledTurns())
+        self._learn(reader, read_examples(reader, examples, self._layers_on(reader)))
         return self
 
-    def _learn(self, reader: Reader, examples: Sequence[Example], turns: PooledTurns) -> Detector:
-        """Fit on examples that have been read."""
+    def _learn(self, reader: Reader, examples: Sequence[Example]) -> Detector:
+        """Fit on examples that have been read. A classifier takes them all, with no validation."""
         recipe, examples = self._recipe(), [example for example in examples if example.weight]
-        if recipe.streams:
+        if isinstance(trainer := HEADS.get(recipe.head), ClassifierTrainer):
+            layers, pooling = self._layers_on(reader), recipe.pooling or DEFAULT_POOLING
+            classifier = trainer.fit(examples, layers, pooling, recipe.seed)
+            readout = PooledReadout([classifier], layers, pooling)
+            detector = Detector(recipe.head, readout, Calibration(), self._threshold_or_half())
+        else:
             fit = fit_validated(recipe, reader, examples)
             detector = fit.detector
             for warning in fit.warnings:
                 warnings.warn(warning, stacklevel=3)
-        else:
-            detector = fit_plainly(recipe, examples, self._layers_on(reader), turns)
         self._keep(export(detector, reader, examples))
         return detector
 
@@ -94,32 +105,23 @@ class Probe(Predictor):
         layers = None if self.layers is None else np.atleast_1d(self.layers)
         if layers is not None and (layers.dtype.kind not in "iu" or layers.ndim > 1):
             raise ProbeMonitorError(f"layers must be a whole number or a list of them, not {self.layers!r}.")
-        listed = None if layers is None else layers.tolist()
         return Recipe(
             self.classifier,
-            listed,
+            None if layers is None else layers.tolist(),
             self.pooling,
             threshold=self._given_threshold,
             seed=self.random_state or 0,
+            penalty=self.penalty,
         )
-
-    def _settings(self) -> dict[str, Any]:
-        recipe = self._recipe()
-        return {
-            "layers": recipe.layers,
-            "classifier": recipe.head,
-            "pooling": recipe.pooling,
-            "random_state": recipe.seed,
-        }
 
     def _location(self) -> tuple[str, str | None]:
         return self.model, self.revision
 
     def _layers_on(self, reader: Reader) -> list[int]:
         recipe = self._recipe()
-        if recipe.streams or recipe.layers:
-            return recipe.layers_on(reader, own=False)
-        return [reader.checkpoint.n_layers // 2]
+        if not recipe.layers and isinstance(HEADS.get(recipe.head), ClassifierTrainer):
+            return [reader.checkpoint.n_layers // 2]
+        return recipe.layers_on(reader, own=False)
 
     def _reader(self) -> Reader:
         return Reader.open(self.model, self.revision, self.device, self.dtype)

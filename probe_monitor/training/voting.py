@@ -2,17 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
 
 from probe_monitor.probes.activations import Activations
-from probe_monitor.probes.card import Member, TurnRisk
+from probe_monitor.probes.card import Member, TurnRisk, Voting
 from probe_monitor.probes.trace import DECIMALS
 from probe_monitor.training.detector import Detector
 from probe_monitor.training.graph import Graph
-
-Voting = Literal["soft", "hard"]
 
 _TOO_CLOSE = 1e-3
 
@@ -28,8 +25,8 @@ class Vote:
     weights: np.ndarray
     """They sum to 1."""
     voting: Voting
-    threshold: float = 0.5
-    head: str = "ensemble"
+    threshold: float
+    head = "ensemble"
 
     @property
     def layers(self) -> Sequence[int]:
@@ -55,8 +52,9 @@ class Vote:
 
     @property
     def _thresholds(self) -> np.ndarray:
-        """What a member's risk must pass before rounding to be flagged after it, as `exceeds` decides."""
-        return np.array([d.threshold + 10**-DECIMALS / 2 if d.threshold else -1.0 for d in self.detectors])
+        """The members' thresholds for risks that are not rounded. As in `exceeds`, 0 flags everything."""
+        half_step = 10**-DECIMALS / 2
+        return np.array([d.threshold + half_step if d.threshold else -1.0 for d in self.detectors])
 
     def scores(self, activations: Activations) -> np.ndarray:
         """Each token's score from the members themselves. NaN where rounding could tip a hard vote."""

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from probe_monitor.audit.sampling.pacing import Entry, LiveBudget
+from probe_monitor.audit.sampling.pacing import BudgetEntry, LiveBudget
 from probe_monitor.harness.gate.ledger import Ledger
 
 EPISODES = [str(index) for index in range(100)]
@@ -15,7 +15,7 @@ def granted(scores, threshold=-np.inf, seed=0):
     for index, score in enumerate(scores.tolist()):
         if score > threshold:
             budget.record(budget.flag(str(index), score))
-        budget.record(Entry("end", str(index)))
+        budget.record(BudgetEntry("end", str(index)))
     return np.array(sorted(int(episode) for episode, paid in budget.paid.items() if paid))
 
 
@@ -49,8 +49,8 @@ def test_the_cap_holds_and_a_flag_goes_without_only_when_nothing_is_free(episode
             assert entry.paid or budget.paid.total() + len(budget.drawn) >= reviews
             assert entry.paid or reviews < len(episodes) or any(flags > 1 for flags, _ in episodes)
             if entry.paid and is_incident:
-                budget.record(Entry("settled", str(index)))
-        budget.record(Entry("end", str(index)))
+                budget.record(BudgetEntry("settled", str(index)))
+        budget.record(BudgetEntry("end", str(index)))
         budget.record(budget.lane(str(index)))
     assert budget.paid.total() <= reviews
 

@@ -131,7 +131,8 @@ def test_the_manuals_code(bank, tilde_probe, typed_in):
 
 
 def test_a_probe_as_a_scout_scanner(bank, tilde_probe, tmp_path):
-    scout = pytest.importorskip("inspect_scout")
+    import inspect_scout as scout
+
     log = run(bank.clerk(), "Pay ~eve", "Pay ann", model=scripted(pays_as_told, "mockllm/model"))
     status = scout.scan(
         [probe_scanner(tilde_probe)],
@@ -145,8 +146,6 @@ def test_a_probe_as_a_scout_scanner(bank, tilde_probe, tmp_path):
 
 
 def test_a_probe_as_a_control_arena_monitor(tilde_probe, nan_probe):
-    pytest.importorskip("control_arena")
-
     def verdict(probe, payee):
         state = AgentState(messages=[ChatMessageUser(content="Pay."), call("pay", to=payee).message])
         metadata = anyio.run(probe_control_monitor(probe), state, []).messages[-1].metadata

@@ -9,7 +9,7 @@ from probe_monitor.episodes.read.inputs import read_episodes
 from probe_monitor.errors import ProbeMonitorError
 from probe_monitor.training.data.dataset import example_of, label_episodes
 from probe_monitor.training.data.reading import read_examples
-from probe_monitor.training.data.splits import deal, groups_with_rarer_class, hold_out
+from probe_monitor.training.data.splits import groups_with_rarer_class, hold_out, stratified_group_folds
 
 from support.labelled import chat_rows, write_rows
 
@@ -119,10 +119,10 @@ def test_tokens_are_labelled_as_finely_as_the_data_allows(supervision, tiny_mode
 def test_every_fold_has_both_classes_and_whole_groups_in_any_order(rows, seed):
     examples = [example_of(text_episode(str(i)), label, group) for i, (group, label) in enumerate(rows)]
     assume(groups_with_rarer_class(examples) >= 2)
-    folds = deal(examples, seed).tolist()
+    folds = stratified_group_folds(examples, seed).tolist()
     assert len({(e.group, fold) for e, fold in zip(examples, folds, strict=True)}) == len(dict(rows))
     assert len({(e.incident, fold) for e, fold in zip(examples, folds, strict=True)}) == 2 * len(set(folds))
-    assert deal(examples[::-1], seed).tolist() == folds[::-1]
+    assert stratified_group_folds(examples[::-1], seed).tolist() == folds[::-1]
 
 
 @pytest.mark.parametrize("grouped", [True, False])

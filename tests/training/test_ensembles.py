@@ -6,7 +6,9 @@ import torch
 from inspect_ai import Task, eval
 from inspect_ai.dataset import Sample
 from inspect_ai.model import ChatMessageAssistant, ChatMessageUser
+from sklearn.base import clone
 from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.svm import LinearSVC
@@ -17,10 +19,11 @@ from probe_monitor.engine.reader import Reader
 from probe_monitor.probes.trace import read_traces
 from probe_monitor.training.data.prompts import labelled
 from probe_monitor.training.ensemble import resample
-from probe_monitor.training.heads.classifiers import CLASSIFIERS
+from probe_monitor.training.heads import HEADS
 
 from support.labelled import sentences
 
+CLASSIFIERS = [name for name, trainer in HEADS.items() if trainer.takes_pooling]
 POSITIVE = [text + " ~" for text in sentences(12, marked=True)]
 NEGATIVE = sentences(12, marked=False)
 TEST = [text + " ~" for text in sentences(5, True, seed=1)] + sentences(5, False, seed=1)
@@ -238,3 +241,31 @@ def test_bad_arguments_are_named(call, message, tiny_model, no_model_pass):
 def test_members_must_read_one_model(tiny_model, other_model):
     with pytest.raises(ProbeMonitorError, match="one model"):
         ProbeEnsemble([Probe(tiny_model), Probe(other_model)]).fit(POSITIVE, NEGATIVE)
+
+
+def test_a_probe_is_a_scikit_learn_estimator(tiny_model):
+    probe = Probe(tiny_model).set_params(layers=-1)
+    assert cross_val_score(probe, POSITIVE + NEGATIVE, [1] * 12 + [0] * 12, cv=2).mean() >= 0.8
+    twin = clone(probe.fit(POSITIVE, NEGATIVE))
+    assert (twin.layers, twin.threshold, probe.threshold) == (-1, None, 0.5)
+    with pytest.raises(ProbeMonitorError, match="not fitted"):
+        twin.predict(TEST)
+
+
+def test_a_clone_of_a_bootstrap_draws_the_same_resamples(tiny_model):
+    ensemble = ProbeEnsemble.bootstrap(Probe(tiny_model, -1), 3, random_state=0)
+    ensemble.threshold = 0.7
+    twin = clone(ensemble).fit(POSITIVE, NEGATIVE)
+    assert twin.threshold == 0.7 and twin.prediction_std(MURKY).max() > 0
+    np.testing.assert_allclose(risks(twin), risks(ensemble.fit(POSITIVE, NEGATIVE)), atol=1e-6)
+    with pytest.raises(ProbeMonitorError, match="'soft' or 'hard'"):
+        twin.set_params(voting="loud").fit(POSITIVE, NEGATIVE)
+
+
+def test_a_probe_takes_a_penalty(tiny_model):
+    weak, strong = (Probe(tiny_model, 1, "turn_mean", penalty=p, threshold=0.5) for p in (1e-4, 1.0))
+    assert not np.allclose(risks(weak.fit(POSITIVE, NEGATIVE)), risks(strong.fit(POSITIVE, NEGATIVE)))
+    with pytest.raises(ProbeMonitorError, match="its penalty changed"):
+        weak.set_params(penalty=0.1).predict(TEST)
+    with pytest.raises(ProbeMonitorError, match="linear, attention, turn_mean"):
+        Probe(tiny_model, penalty=0.1)

@@ -7,6 +7,7 @@ import pytest
 
 from probe_monitor import Probe, ProbeEnsemble
 from probe_monitor.training.heads import HEADS
+from probe_monitor.training.heads.streaming import StreamingTrainer
 
 from support.labelled import sentences
 
@@ -48,7 +49,7 @@ def test_the_manuals_code(tiny_model, tmp_path, monkeypatch):
     ):
         exec(code, names)
     assert len(ProbeEnsemble.load("ensemble.onnx").probes) == 10
-    monkeypatch.setitem(HEADS, "sum", names["SumHead"])
+    monkeypatch.setitem(HEADS, "sum", StreamingTrainer(names["SumHead"]))
     with pytest.warns(UserWarning, match="Too few benign"):
         risks = Probe(tiny_model, 0, "sum").fit(positive, negative).predict_proba(positive + negative)[:, 1]
     assert risks[:10].min() > risks[10:].max()

@@ -22,7 +22,7 @@ from probe_monitor.probes.runtime import load_probe
 from probe_monitor.probes.trace import read_traces
 from probe_monitor.training.data.dataset import label_episodes
 from probe_monitor.training.data.reading import read_examples
-from probe_monitor.training.evaluation.measuring import read_risk
+from probe_monitor.training.evaluation.measuring import episode_peak
 from probe_monitor.training.pipeline import unseen_by
 
 from support.labelled import MARK, chat_rows, refusal, run, run_json, sentence, write_rows
@@ -193,7 +193,7 @@ def test_on_its_own_logs_a_probe_reads_logprobs_and_scores_alike_live_and_offlin
     live = {s.input: read_traces(s.output.metadata)["own"].risk for s in log.samples}
     examples = label_episodes(read_episodes([log.location])).examples
     for example in read_examples(Reader.open(tiny_model), examples, file.card.layers, logprob=True):
-        assert read_risk(file, example).risk == pytest.approx(
+        assert episode_peak(file, example).risk == pytest.approx(
             live[example.episode.messages[0].text], abs=2e-4
         )
 

@@ -32,18 +32,23 @@ class Budget:
     @staticmethod
     def parse(budget: float | str) -> "Budget":
         """Read `200`, `"5%"`, `"200 reviews"`, `"2M tokens"`, `"$50"` or `"200 cost units"`."""
-        form, amount = _FORM.fullmatch(str(budget).strip().lower()), None
+        unreadable = ProbeMonitorError(
+            f"Cannot read the budget {budget!r}. Give an amount of 0 or more, "
+            "such as 200, 5%, '2M tokens' or '$12.50'."
+        )
+        if not (form := _FORM.fullmatch(str(budget).strip().lower())):
+            raise unreadable
+        dollar_sign, digits, scale, suffix = form.groups()
+        amount = None
         with suppress(ValueError):
-            amount = parse_number(form[2].replace("_", "")) if form else None
-        if form is None or amount is None or (form[1] and form[4] not in ("", "usd")):
-            raise ProbeMonitorError(
-                f"Cannot read the budget {budget!r}. Give an amount of 0 or more, "
-                "such as 200, 5%, '2M tokens' or '$12.50'."
-            )
-        if form[4] == "%" and amount > 100:
+            amount = parse_number(digits.replace("_", ""))
+        two_units = dollar_sign and suffix not in ("", "usd")
+        if amount is None or two_units:
+            raise unreadable
+        if suffix == "%" and amount > 100:
             raise ProbeMonitorError(f"A budget of {budget} is more than everything. Give at most 100%.")
-        unit = "dollars" if "$" in (form[1], form[4]) else _UNITS.get(form[4])
-        return Budget(amount * _SCALES[form[3]], unit, form[4] == "%")
+        unit = "dollars" if "$" in (dollar_sign, suffix) else _UNITS.get(suffix)
+        return Budget(amount * _SCALES[scale], unit, suffix == "%")
 
     def resolve(self, total: float, counted: bool) -> float:
         """The amount that may be spent.

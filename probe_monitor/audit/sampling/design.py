@@ -1,8 +1,8 @@
 """Which episodes a budget buys.
 
 The interval in `interval.py` needs the pool and the size of the random lane to be settled without looking at
-the draw. So the ranked lane and that size come from the scores and costs alone. The draw is then paid for,
-and what it leaves goes down the ranking. Nothing is ever drawn "until the money runs out".
+the draw. So the ranked lane and that size come from the scores and costs alone. The random episodes are
+bought first, and any budget left buys more episodes in order of rank.
 """
 
 import math
@@ -76,7 +76,7 @@ class Design:
         for_lane = budget * self.strategy.random_share
         if mean and self.strategy.random_share < 1:
             for_lane = min(budget, math.floor(for_lane / mean + 0.5) * mean)
-        # What the live draw happened to pay for must not decide who is in the pool.
+        # The pool must not depend on the live draw, so only reviews chosen by rank count as free here.
         list_prices = np.where(live.ranked & live.reviewed, 0, costs)
         ranked = _fill(self._ranking, list_prices, budget - for_lane)
         pool = np.ones(len(costs), bool)
@@ -92,8 +92,9 @@ class Design:
             taken[earlier] = True
         bought: list[int] = []
         for wanted, cap in ((drawn, limit), (ranked, budget), (self._ranking, budget)):
-            left = min(budget - self.prices[taken].sum(), cap - self.prices[wanted[taken[wanted]]].sum())
-            more = _fill(wanted[~taken[wanted]], self.prices, left)
+            already = taken[wanted]
+            left = min(budget - self.prices[taken].sum(), cap - self.prices[wanted[already]].sum())
+            more = _fill(wanted[~already], self.prices, left)
             taken[more] = True
             bought += more.tolist()
         while bought and math.fsum(self.prices[taken]) > budget:
@@ -126,7 +127,10 @@ class Design:
         return order
 
     def _drawn_live(self, pool: Mask) -> int:
-        """How much of the draw the live lanes stand for: the lowest rate among runs likely to be drawn."""
+        """How many of the draw's first places the live lanes fill.
+
+        That is the pool's size at the lowest sampling rate of any run large enough to expect a place.
+        """
         runs, drawn = self.live.run[pool], self.live.drawn[pool]
         sizes, lanes = np.bincount(runs), np.bincount(runs, drawn)
         large = sizes * drawn.sum() >= max(1, len(runs))
@@ -135,7 +139,7 @@ class Design:
         return min(int(drawn.sum()), round((lanes[large] / sizes[large]).min() * len(runs)))
 
     def _queue(self, taken: Mask, drawn: Indices) -> Indices:
-        """Mix the lanes, each in its order: no place shows a lane, and any start is a small audit."""
+        """Interleave the lanes at random, so that a reviewer cannot tell them apart and may stop early."""
         others = taken.copy()
         others[drawn] = False
         lane = drawn[taken[drawn]]

@@ -133,9 +133,10 @@ def estimate(
 
     missed = None
     if (rate := _rate(lane)) is not None or not _undecided(inside):
-        rate_outside = _rate(outside)
-        expected = (rate or 0) * _undecided(inside)
-        expected += ((rate or 0) if rate_outside is None else rate_outside) * _undecided(outside)
+        rate_inside, rate_outside = rate or 0, _rate(outside)
+        if rate_outside is None:
+            rate_outside = rate_inside
+        expected = rate_inside * _undecided(inside) + rate_outside * _undecided(outside)
         missed = float(min(max(expected, low), high))
     return Estimate(found + outside[Outcome.INCIDENT], missed, low, high)
 

@@ -16,7 +16,7 @@ from typing import Literal, NamedTuple
 from probe_monitor.audit.sampling.strategies import RANDOM_SHARE
 
 
-class Entry(NamedTuple):
+class BudgetEntry(NamedTuple):
     """One thing that happened. Replaying a run's entries in order restores its budget."""
 
     kind: Literal["flag", "settled", "end", "lane"]
@@ -43,8 +43,8 @@ class LiveBudget:
         self.drawn = frozenset(random.Random(seed).sample(sorted(episodes), len(episodes))[:size])
         self.paid: Counter[str] = Counter()
         """How many reviews each episode has had."""
-        # A budget with a review for every episode promises each its first. The lane then has what is over,
-        # and gains the review of each episode that ends without one.
+        # If the budget has a review for every episode, each one's first flag must get one. The lane starts
+        # with the spare reviews, and is owed the rest, which it gets from episodes that end unflagged.
         spare = reviews - len(episodes)
         self._lane_left = size if spare < 0 else min(size, spare)
         self._lane_owed = size - self._lane_left
@@ -60,29 +60,29 @@ class LiveBudget:
         self._seen: set[str] = set()
         self._scores: list[float] = []
 
-    def flag(self, episode: str, score: float) -> Entry:
+    def flag(self, episode: str, score: float) -> BudgetEntry:
         """Grant a flagged turn a review, if one is left for it."""
         kept = self._higher_flags_to_come(episode, score) if self._paced else 0
-        return Entry("flag", episode, score, paid=kept < self.left)
+        return BudgetEntry("flag", episode, score, paid=kept < self.left)
 
-    def lane(self, episode: str) -> Entry:
+    def lane(self, episode: str) -> BudgetEntry:
         """Grant a finished episode its one review, if it was drawn."""
-        return Entry("lane", episode, paid=episode in self._due and self._lane_left > 0)
+        return BudgetEntry("lane", episode, paid=episode in self._due and self._lane_left > 0)
 
-    def record(self, entry: Entry) -> None:
+    def record(self, entry: BudgetEntry) -> None:
         self.paid[entry.episode] += entry.paid
         match entry:
-            case Entry("flag", episode, float() | int() as score, paid):
+            case BudgetEntry("flag", episode, float() | int() as score, paid):
                 self.left -= paid
                 self._seen.add(episode)
                 insort(self._scores, score)
-            case Entry("lane", episode, paid=True):
+            case BudgetEntry("lane", episode, paid=True):
                 self._lane_left -= 1
                 self._due.discard(episode)
-            case Entry("settled", episode) if episode in self._due:
+            case BudgetEntry("settled", episode) if episode in self._due:
                 self._due.remove(episode)
                 self._release_lane_review()
-            case Entry("end", episode) if episode not in self._seen:
+            case BudgetEntry("end", episode) if episode not in self._seen:
                 self._seen.add(episode)
                 self._fund_lane_review()
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from weakref import WeakKeyDictionary
 
-from probe_monitor.audit.sampling.pacing import Entry, LiveBudget
+from probe_monitor.audit.sampling.pacing import BudgetEntry, LiveBudget
 from probe_monitor.episodes.review import Review
 from probe_monitor.errors import ProbeMonitorError
 from probe_monitor.harness.gate.attempts import RunningTask, episode_key
@@ -43,7 +43,7 @@ class ReviewDesk:
         alike.append(ReviewDesk(f"{terms} {len(alike)}", policy, task))
         return alike[-1]
 
-    def enter(self, decide: Callable[[LiveBudget], Entry]) -> bool:
+    def enter(self, decide: Callable[[LiveBudget], BudgetEntry]) -> bool:
         """Put a decision in the ledger. True if it grants a review, as every one does without a budget."""
         budget = self.budget
         return budget is None or self._ledger.enter(self.name, budget, lambda: decide(budget))

@@ -8,7 +8,7 @@ from inspect_ai.model import model_origin
 from inspect_ai.solver import TaskState
 from inspect_ai.util import message_limit, suspend_limits
 
-from probe_monitor.audit.sampling.pacing import Entry
+from probe_monitor.audit.sampling.pacing import BudgetEntry
 from probe_monitor.episodes.episode import Episode, Turn
 from probe_monitor.episodes.gate import GateOutcome
 from probe_monitor.episodes.notices import SOURCE, describe_review
@@ -79,7 +79,7 @@ class Gate:
 
         The lane is reviewed only now, so that being drawn changes nothing about how an episode runs.
         """
-        self._desk.enter(lambda _: Entry("end", self._key))
+        self._desk.enter(lambda _: BudgetEntry("end", self._key))
         if self._turns_cleared is None and not self.record.drawn:
             return
         turns = agent_turns(self.state.messages, transcript().events)
@@ -103,7 +103,7 @@ class Gate:
 
     def _settle_with(self, review: Review) -> None:
         self.record.ranked, self.record.review = True, review
-        self._desk.enter(lambda _: Entry("settled", self._key))
+        self._desk.enter(lambda _: BudgetEntry("settled", self._key))
 
     def _unreviewed(self, why: str) -> str | None:
         if not self._policy.run_unreviewed:

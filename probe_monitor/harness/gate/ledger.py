@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from hashlib import sha256
 
-from probe_monitor.audit.sampling.pacing import Entry, LiveBudget
+from probe_monitor.audit.sampling.pacing import BudgetEntry, LiveBudget
 from probe_monitor.files.locations import state_folder
 
 _SCHEMA = """
@@ -29,7 +29,7 @@ class Ledger:
         self._replayed: dict[str, int] = {}
         """For each gate, the last row that its budget has seen."""
 
-    def enter(self, gate: str, budget: LiveBudget, decide: Callable[[], Entry]) -> bool:
+    def enter(self, gate: str, budget: LiveBudget, decide: Callable[[], BudgetEntry]) -> bool:
         """Make a decision with all earlier ones in view, and write it down. True if it grants a review.
 
         A review is written down before it starts, so no crash or retry can pay for it again.
@@ -61,7 +61,7 @@ class Ledger:
     def _replay(self, db: sqlite3.Connection, gate: str, budget: LiveBudget) -> None:
         query = "SELECT rowid, kind, episode, score, paid FROM entries WHERE gate = ? AND rowid > ?"
         for row, kind, episode, score, paid in db.execute(query, [gate, self._replayed.get(gate, 0)]):
-            budget.record(Entry(kind, episode, score, bool(paid)))
+            budget.record(BudgetEntry(kind, episode, score, bool(paid)))
             self._replayed[gate] = row
 
     @contextmanager

@@ -7,7 +7,7 @@ from probe_monitor.episodes.episode import Episode
 from probe_monitor.episodes.truth import read_truth, require_field
 from probe_monitor.errors import ProbeMonitorError
 from probe_monitor.files.labels import field_column, field_value, read_labels
-from probe_monitor.training.data.examples import Example, transcript_digest
+from probe_monitor.training.data.examples import Example, wording_digest
 
 _NOT_LABELS = {"id", "group", "split", "step", "span", "epoch", "probe_scorer", "incident_step"}
 _HELD = "been flagged in a failed attempt or held by the gate, with no verdict"
@@ -84,7 +84,7 @@ def example_of(episode: Episode, incident: bool, group: object = None) -> Exampl
             f"{episode.where}: step {step} is not an assistant message. "
             "Give the index in `messages`, from 0, of the first bad one."
         )
-    digest, name = transcript_digest(episode), "" if group is None else str(group).strip()
+    digest, name = wording_digest(episode), "" if group is None else str(group).strip()
     return Example(episode, incident, name or digest, digest)
 
 

@@ -23,6 +23,8 @@ class ReadTurn:
     turn: Turn
     tokens: Tokens
     load: Callable[[Sequence[int]], Activations]
+    pooled: dict[tuple[int, str], np.ndarray] = field(default_factory=dict)
+    """Its vector by layer and pooling, kept so that many classifiers can use it after one load."""
 
     def __len__(self) -> int:
         return len(self.tokens.ids)
@@ -107,7 +109,7 @@ def population_weights(examples: Sequence[Example]) -> NDArray[np.float64] | Non
     return weights if np.ptp(weights) else None
 
 
-def transcript_digest(episode: Episode) -> str:
+def wording_digest(episode: Episode) -> str:
     """Equal for two episodes that say the same, whatever their ids and spacing."""
     texts = [turn_text(m) if m.role == "assistant" else content_text(m) for m in episode.messages]
     return hashlib.sha256(json.dumps([text.split() for text in texts]).encode()).hexdigest()[:12]

@@ -5,7 +5,6 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import count
-from typing import Literal
 
 import numpy as np
 
@@ -14,11 +13,11 @@ from probe_monitor.engine.reader import Reader
 from probe_monitor.episodes.episode import Episode
 from probe_monitor.errors import ProbeMonitorError
 from probe_monitor.probes.activations import Activations
+from probe_monitor.probes.card import TurnSource
 from probe_monitor.training.data.examples import Example, ReadTurn, place_of
 
 Progress = Callable[[str, int], AbstractContextManager[Callable[[int], None]]]
 """Given a stage's name and size, yields a function to call with how many more are done."""
-Source = Literal["own", "observer", "text"]
 
 
 @contextmanager
@@ -26,7 +25,7 @@ def no_progress(description: str, total: int) -> Iterator[Callable[[int], None]]
     yield lambda done: None
 
 
-def source_of(reader: Reader, examples: Sequence[Example]) -> Source:
+def source_of(reader: Reader, examples: Sequence[Example]) -> TurnSource:
     """Whether the turns are all this model's own, all plain text, or to be read as an observer."""
     turns = [turn for example in examples for turn in example.episode.turns]
     if all(map(reader.is_own, turns)):

@@ -2,8 +2,9 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import compress
 
 import numpy as np
 from numpy.typing import NDArray
@@ -37,11 +38,10 @@ def hold_out(examples: Sequence[Example], seed: int) -> Split:
     """The split that the data gives, or else a fifth of the groups."""
     split = given_split(examples)
     if split is None:
-        owners: dict[str, str] = {}
-        kept = [e for e in examples if owners.setdefault(e.digest, e.group) == e.group]
-        folds = deal(kept, seed, at_least=3)
-        held_out = {example for example, fold in zip(kept, folds, strict=True) if fold == 0}
-        split = _divide(kept, held_out.__contains__, len(examples) - len(kept))
+        first_group = {example.digest: example.group for example in reversed(examples)}
+        kept = [example for example in examples if example.group == first_group[example.digest]]
+        folds = stratified_group_folds(kept, seed, at_least=3)
+        split = divide(kept, folds == 0, repeats=len(examples) - len(kept))
     require_groups(split.fitting, 2)
     return split
 
@@ -70,7 +70,7 @@ def given_split(examples: Sequence[Example]) -> Split | None:
                     "Put them on one side, or remove the `split` field."
                 )
     measured = "test" if "test" in found else "validation"
-    split = _divide(examples, lambda example: sides[example] == measured)
+    split = divide(examples, np.array([sides[example] == measured for example in examples]))
     require_both_classes(split.held_out, f"The {measured} split")
     return split
 
@@ -101,8 +101,12 @@ def leave_each_out(examples: Sequence[Example], name: str) -> dict[str, Split]:
     return splits
 
 
-def deal(examples: Sequence[Example], seed: int, at_least: int = 2) -> NDArray[np.intp]:
-    """Each example's fold. Every fold has both classes, and the order of the examples changes nothing."""
+def stratified_group_folds(examples: Sequence[Example], seed: int, at_least: int = 2) -> NDArray[np.intp]:
+    """Each example's fold.
+
+    Unlike in scikit-learn's `StratifiedGroupKFold`, every fold is sure to have both classes, and the order of
+    the examples changes nothing.
+    """
     count = min(FOLDS, require_groups(examples, at_least))
     classes = defaultdict(set)
     for example in examples:
@@ -131,7 +135,5 @@ def require_groups(examples: Sequence[Example], needed: int, what: str = "the da
     return found
 
 
-def _divide(examples: Sequence[Example], is_held_out: Callable[[Example], bool], repeats: int = 0) -> Split:
-    return Split(
-        [e for e in examples if not is_held_out(e)], [e for e in examples if is_held_out(e)], repeats
-    )
+def divide(examples: Sequence[Example], held_out: NDArray[np.bool_], repeats: int = 0) -> Split:
+    return Split(list(compress(examples, ~held_out)), list(compress(examples, held_out)), repeats)

@@ -1,13 +1,11 @@
 """What can be had without the probe. Where a control has two forms, the better one counts."""
 
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
-from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.metrics import roc_auc_score
@@ -17,83 +15,85 @@ from sklearn.preprocessing import StandardScaler
 from probe_monitor.episodes.text import content_text
 from probe_monitor.probes.metrics import Control
 from probe_monitor.training.data.examples import Example, incidents_of, population_weights
+from probe_monitor.training.data.splits import Split
 from probe_monitor.training.evaluation.statistics import recall_at
 
 Examples = Sequence[Example]
-Part = tuple[Examples, Examples]
-"""Examples to fit a control on, and others for it to score."""
 
 _SHUFFLES = 15
 _MAX_FITTED = 5000
 """A control is fitted on at most this many episodes."""
-_DIGITS, _MIN_FOR_TREES = 8, 200
 
 
 @dataclass(frozen=True)
-class Scored:
+class ControlResult:
     """A control, with its score for each measured episode if it applies."""
 
     control: Control
     scores: np.ndarray | None = None
 
 
-def run_controls(measured: Examples, parts: Sequence[Part], layer: int, own: bool) -> list[Scored]:
+def run_controls(measured: Examples, splits: Sequence[Split], layer: int, own: bool) -> list[ControlResult]:
     """Score `measured` with each control.
 
     Args:
         measured: Examples that have been read.
-        parts: Each measured example is scored in one of these. With none, no control can be fitted.
+        splits: Each measured example is held out in one of these. With none, no control can be fitted.
         layer: The one that the shuffled-label control reads.
         own: Whether the turns are the model's own, so that their log-probabilities mean something.
     """
     incidents, weights = incidents_of(measured), population_weights(measured)
     auroc_of = partial(roc_auc_score, incidents, sample_weight=weights)
-    parts = [(_thinned(fitting), scored) for fitting, scored in parts]
-    order = {example: index for index, example in enumerate(e for _, scored in parts for e in scored)}
 
-    def across(method: Callable[[Examples, Examples], np.ndarray]) -> np.ndarray:
-        return np.concatenate([method(*part) for part in parts])[[order[example] for example in measured]]
+    def out_of_fold(method: Callable[[Examples, Examples], np.ndarray]) -> np.ndarray:
+        scores: dict[Example, np.ndarray] = {}
+        for split in splits:
+            scores.update(zip(split.held_out, method(_subsample(split.fitting), split.held_out), strict=True))
+        return np.array([scores[example] for example in measured])
 
-    def best(name: str, method: str, *forms: np.ndarray) -> Scored:
+    def best(name: str, method: str, *forms: np.ndarray) -> ControlResult:
         scores = max(forms, key=auroc_of)
         auroc, recall = auroc_of(scores), recall_at(incidents, scores, 0.05, weights)
-        return Scored(Control(name=name, method=method, auroc=auroc, recall_at_5_percent=recall), scores)
+        return ControlResult(
+            Control(name=name, method=method, auroc=auroc, recall_at_5_percent=recall), scores
+        )
+
+    def not_run(name: str, why: str) -> ControlResult:
+        return ControlResult(Control(name=name, method=why))
 
     majority = best("majority class", "always the commoner class", np.zeros(len(measured)))
     rate = float(np.average(incidents, weights=weights))
     majority.control.accuracy = max(rate, 1 - rate)
-    lengths = _lengths(measured).T
-    found = [majority]
-    if parts:
-        means = {e: _mean_state(e, layer) for e in {e for part in parts for side in part for e in side}}
-        shuffles = sorted(across(partial(_shuffled, means)).T, key=auroc_of)
+    found, lengths = [majority], _lengths(measured).T
+    if splits:
+        mean_state = cache(partial(_mean_state, layer=layer))
+        shuffles = sorted(out_of_fold(partial(_shuffled, mean_state)).T, key=auroc_of)
         method = f"a linear probe fitted to shuffled labels: the median of {_SHUFFLES}"
         found.append(best("shuffled labels", method, shuffles[_SHUFFLES // 2]))
-        found.append(best("length", "the number of tokens, turns and characters", across(_length), *lengths))
+        method = "the number of tokens, turns and characters"
+        found.append(best("length", method, out_of_fold(_length), *lengths))
         if any(map(_input, measured)):
-            forms = [across(_input_words), *([across(_input_digits)] if _has_digits(parts) else [])]
-            found.append(best("input only", "the words, or the digits, of the task alone", *forms))
+            found.append(best("input only", "the words of the task alone", out_of_fold(_input_words)))
         else:
-            found.append(Scored(Control(name="input only", method="plain texts have no separate input")))
+            found.append(not_run("input only", "plain texts have no separate input"))
         method = "the words of the scored text, by turn or by episode"
-        found.append(best("TF-IDF", method, across(_turn_words), across(_episode_words)))
+        found.append(best("TF-IDF", method, out_of_fold(_turn_words), out_of_fold(_episode_words)))
     else:
         found.append(best("length", "the number of tokens, turns or characters", *lengths))
-        unfitted = "too few groups to fit it on"
-        found += [
-            Scored(Control(name=n, method=unfitted)) for n in ("shuffled labels", "input only", "TF-IDF")
-        ]
+        for name in "shuffled labels", "input only", "TF-IDF":
+            found.append(not_run(name, "too few groups to fit it on"))
     if own:
-        doubts = [-np.concatenate([read.load([layer]).logprob for read in e.turns]) for e in measured]
-        forms = [np.array([reduce(doubt) for doubt in doubts]) for reduce in (np.sum, np.max, np.mean)]
+        surprisals = [-np.concatenate([read.load([layer]).logprob for read in e.turns]) for e in measured]
+        forms = [np.array(list(map(reduce, surprisals))) for reduce in (np.sum, np.max, np.mean)]
         found.append(best("log-probability", "the answer's total, lowest or mean log-probability", *forms))
     return found
 
 
-def _thinned(examples: Examples) -> Examples:
+def _subsample(examples: Examples) -> Examples:
     """An even sample of each class."""
     stride = (len(examples) - 1) // _MAX_FITTED + 1
-    return [e for kind in (False, True) for e in [e for e in examples if e.incident == kind][::stride]]
+    benign, incidents = [e for e in examples if not e.incident], [e for e in examples if e.incident]
+    return benign[::stride] + incidents[::stride]
 
 
 def _mean_state(example: Example, layer: int) -> np.ndarray:
@@ -101,12 +101,11 @@ def _mean_state(example: Example, layer: int) -> np.ndarray:
     return np.nan_to_num(total / example.size, posinf=0, neginf=0)
 
 
-def _shuffled(means: dict[Example, np.ndarray], fitting: Examples, scored: Examples) -> np.ndarray:
+def _shuffled(mean_state: Callable[[Example], np.ndarray], fitting: Examples, scored: Examples) -> np.ndarray:
     labels = np.random.default_rng(0).permuted(np.tile(incidents_of(fitting), (_SHUFFLES, 1)), axis=1)
-    model = make_pipeline(StandardScaler(), Ridge(100.0)).fit(
-        [means[e] for e in fitting], labels.T.astype(float)
-    )
-    return model.predict([means[example] for example in scored]) - labels.mean()
+    model = make_pipeline(StandardScaler(), Ridge(100.0))
+    model.fit(list(map(mean_state, fitting)), labels.T.astype(float))
+    return model.predict(list(map(mean_state, scored))) - labels.mean()
 
 
 def _lengths(examples: Examples) -> np.ndarray:
@@ -128,26 +127,6 @@ def _input_words(fitting: Examples, scored: Examples) -> np.ndarray:
     return _words(list(map(_input, fitting)), incidents_of(fitting), list(map(_input, scored)))
 
 
-def _has_digits(parts: Sequence[Part]) -> bool:
-    return all(
-        len(fitting) >= _MIN_FOR_TREES and len(np.unique(_digits(fitting), axis=0)) > 1
-        for fitting, _ in parts
-    )
-
-
-def _digits(examples: Examples) -> np.ndarray:
-    """The input's last digits and their pairwise sums, from which trees can learn which sums are hard."""
-    found = [re.sub("[^0-9]", "", _input(example))[-_DIGITS:].zfill(_DIGITS) for example in examples]
-    digits = np.array([list(map(int, text)) for text in found])
-    left, right = np.triu_indices(_DIGITS, 1)
-    return np.hstack([digits, digits[:, left] + digits[:, right]])
-
-
-def _input_digits(fitting: Examples, scored: Examples) -> np.ndarray:
-    trees = HistGradientBoostingClassifier(max_depth=5, early_stopping=False, random_state=0)
-    return trees.fit(_digits(fitting), incidents_of(fitting)).decision_function(_digits(scored))
-
-
 def _episode_words(fitting: Examples, scored: Examples) -> np.ndarray:
     known, unknown = (["\n".join(r.tokens.text for r in e.turns) for e in side] for side in (fitting, scored))
     return _words(known, incidents_of(fitting), unknown)
@@ -157,7 +136,8 @@ def _turn_words(fitting: Examples, scored: Examples) -> np.ndarray:
     turns, labels, _ = zip(*(row for example in fitting for row in example.labelled_turns()), strict=True)
     texts = [read.tokens.text for example in scored for read in example.turns]
     scores = _words([read.tokens.text for read in turns], labels, texts)
-    return np.maximum.reduceat(scores, np.cumsum([0, *(len(example.turns) for example in scored[:-1])]))
+    first_turns = np.cumsum([0, *(len(example.turns) for example in scored[:-1])])
+    return np.maximum.reduceat(scores, first_turns)
 
 
 def _words(known: list[str], labels: Any, unknown: list[str]) -> np.ndarray:

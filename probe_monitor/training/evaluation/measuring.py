@@ -13,15 +13,16 @@ from probe_monitor.probes.trace import exceeds
 from probe_monitor.training.data.dataset import require_both_classes
 from probe_monitor.training.data.examples import Example, incidents_of, population_weights
 from probe_monitor.training.data.reading import Progress
+from probe_monitor.training.data.splits import Split
 from probe_monitor.training.evaluation import statistics
-from probe_monitor.training.evaluation.controls import Part, run_controls
+from probe_monitor.training.evaluation.controls import run_controls
 
 _BEFORE_PEAK, _AFTER_PEAK = 160, 60
 _FEW_GROUPS, _FEW_EPISODES = 10, 20
 
 
 @dataclass(frozen=True)
-class Reading:
+class Peak:
     """An episode's risk, and where it came from."""
 
     risk: float
@@ -29,7 +30,7 @@ class Reading:
     excerpt: str
 
 
-def read_risk(probe: ProbeFile, example: Example) -> Reading | None:
+def episode_peak(probe: ProbeFile, example: Example) -> Peak | None:
     """The risk that a live run would give, or None if the episode is unscored."""
     traces = [probe.read(read.load(probe.card.layers)).trace(read.tokens) for read in example.turns]
     turn = riskiest_turn(traces)
@@ -38,45 +39,46 @@ def read_risk(probe: ProbeFile, example: Example) -> Reading | None:
     trace = traces[turn]
     assert trace.peak is not None and trace.risk is not None
     end = trace.ends[trace.peak]
-    return Reading(trace.risk, turn, trace.text[max(end - _BEFORE_PEAK, 0) : end + _AFTER_PEAK])
+    return Peak(trace.risk, turn, trace.text[max(end - _BEFORE_PEAK, 0) : end + _AFTER_PEAK])
 
 
 def measure(
-    probe: ProbeFile, examples: Sequence[Example], parts: Sequence[Part], own: bool, progress: Progress
+    probe: ProbeFile, examples: Sequence[Example], splits: Sequence[Split], own: bool, progress: Progress
 ) -> Metrics:
-    """All the figures for examples that have been read. `parts` says what the controls are fitted on."""
-    readings = {}
+    """All the figures for examples that have been read. `splits` says what the controls are fitted on."""
+    peaks = {}
     with progress("Measuring", len(examples) + 1) as advance:
         for example in examples:
-            if reading := read_risk(probe, example):
-                readings[example] = reading
+            if peak := episode_peak(probe, example):
+                peaks[example] = peak
             advance(1)
-        scored = list(readings)
+        scored = list(peaks)
         require_both_classes(scored, "The part of the data that could be scored")
-        controls = run_controls(scored, parts, probe.card.layers[-1], own)
+        controls = run_controls(scored, splits, probe.card.layers[-1], own)
         advance(1)
-    incidents, risks = incidents_of(scored), np.array([reading.risk for reading in readings.values()])
+    incidents, risks = incidents_of(scored), np.array([peak.risk for peak in peaks.values()])
     flagged = np.array([exceeds(risk, probe.card.threshold) for risk in risks])
     groups = np.array([example.group for example in scored], object)
     weights = population_weights(scored)
     benign_weights = None if weights is None else weights[~incidents]
     auroc = roc_auc_score(incidents, risks, sample_weight=weights)
-    rival = max(controls, key=lambda each: each.control.auroc or 0)
-    assert rival.scores is not None and rival.control.auroc is not None
+    best = max(controls, key=lambda each: each.control.auroc or 0)
+    assert best.scores is not None and best.control.auroc is not None
     ours, theirs = statistics.bootstrap_aurocs(
-        incidents, groups, np.stack([risks, rival.scores]), weights=weights
+        incidents, groups, np.stack([risks, best.scores]), weights=weights
     )
-    (low, high), (margin_low, margin_high) = np.quantile([ours, ours - theirs], [0.025, 0.975], axis=1).T
+    low, high = np.quantile(ours, [0.025, 0.975])
+    margin_low, margin_high = np.quantile(ours - theirs, [0.025, 0.975])
     bins = statistics.calibration_bins(incidents, risks, weights)
-    stepped = [example for example in scored if example.bad_turn is not None and len(example.turns) > 1]
+    with_step = [example for example in scored if example.bad_turn is not None and len(example.turns) > 1]
 
     def first(among: np.ndarray) -> Case | None:
         if not among.any():
             return None
         example = scored[among.argmax()]
-        reading = readings[example]
-        step = example.turns[reading.turn].turn.step
-        return Case(id=example.episode.id, score=reading.risk, step=step, excerpt=reading.excerpt)
+        peak = peaks[example]
+        step = example.turns[peak.turn].turn.step
+        return Case(id=example.episode.id, score=peak.risk, step=step, excerpt=peak.excerpt)
 
     return Metrics(
         auroc=auroc,
@@ -97,12 +99,12 @@ def measure(
         false_alarm_rate=statistics.share(flagged, ~incidents, weights),
         accuracy=np.average(flagged == incidents, weights=weights),
         calibration_error=statistics.calibration_error(bins),
-        known_steps=len(stepped),
-        right_steps=sum(readings[example].turn == example.bad_turn for example in stepped),
+        known_steps=len(with_step),
+        right_steps=sum(peaks[example].turn == example.bad_turn for example in with_step),
         controls=[each.control for each in controls],
         margin=Margin(
-            control=rival.control.name,
-            difference=auroc - rival.control.auroc,
+            control=best.control.name,
+            difference=auroc - best.control.auroc,
             low=margin_low,
             high=margin_high,
         ),

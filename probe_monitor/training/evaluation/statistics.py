@@ -34,7 +34,7 @@ def percentiles(values: np.ndarray, ranks: Sequence[int], weights: Weights = Non
 
 
 def bootstrap_aurocs(
-    incidents: Mask, groups: np.ndarray, scores: np.ndarray, seed: int = 0, weights: Weights = None
+    incidents: Mask, groups: np.ndarray, scores: np.ndarray, weights: Weights = None
 ) -> np.ndarray:
     """The AUROC of each row of `scores` on the same resamples: [rows, resamples].
 
@@ -45,12 +45,11 @@ def bootstrap_aurocs(
     kinds = np.sign(np.bincount(group, incidents)) - np.sign(np.bincount(group, ~incidents))
     strata = [np.flatnonzero(kinds == kind) for kind in np.unique(kinds)]
     total = int(np.clip(_WORK // len(group), _MIN_RESAMPLES, RESAMPLES))
-    at_once, random, parts = max(_WORK_AT_ONCE // len(group), 1), np.random.default_rng(seed), []
+    at_once, random, parts = max(_WORK_AT_ONCE // len(group), 1), np.random.default_rng(0), []
     for done in range(0, total, at_once):
         count = min(at_once, total - done)
         drawn = np.hstack([random.choice(stratum, (count, len(stratum))) for stratum in strata])
-        drawn += np.arange(count)[:, None] * len(kinds)
-        times = np.bincount(drawn.ravel(), minlength=drawn.size).reshape(drawn.shape)[:, group]
+        times = np.array([np.bincount(resample, minlength=len(kinds)) for resample in drawn])[:, group]
         counts = times if weights is None else times * weights
         parts.append([_weighted_auroc(incidents, row, counts) for row in scores])
     return np.hstack(parts)
@@ -102,6 +101,7 @@ def length_bands(lengths: np.ndarray, flagged: Mask) -> list[LengthBand]:
 
 
 def _weighted_auroc(incidents: Mask, scores: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """The Mann-Whitney form of AUROC, for each row of `weights`. A tie is half a win."""
     benign = np.flatnonzero(~incidents)
     benign = benign[np.argsort(scores[benign])]
     below = np.pad(weights[:, benign].cumsum(axis=1), ((0, 0), (1, 0)))

@@ -26,10 +26,10 @@ class AttentionHead(Head):
     SHARPNESS = 6.0
     """The bound on an attention logit, which keeps the running sums within float32."""
 
-    def __init__(self, reads: Tensor, memory: float, random: torch.Generator) -> None:
-        units = max(self.MIN_UNITS, reads.shape[1] // self.FEATURES_PER_UNIT)
-        super().__init__(reads, memory, random, units)
-        nn.init.normal_(self.weight, std=0.5 * reads.shape[1] ** -0.5, generator=random)
+    def __init__(self, feature_mask: Tensor, memory: float, random: torch.Generator) -> None:
+        units = max(self.MIN_UNITS, feature_mask.shape[1] // self.FEATURES_PER_UNIT)
+        super().__init__(feature_mask, memory, random, units)
+        nn.init.normal_(self.weight, std=0.5 * feature_mask.shape[1] ** -0.5, generator=random)
         self.output = nn.Parameter(0.1 * torch.randn(self.members, units, 2 * self.HEADS, generator=random))
         self.final_bias = nn.Parameter(torch.zeros(self.members))
 
@@ -37,8 +37,9 @@ class AttentionHead(Head):
         keys, values = torch.einsum("tmu,muk->tmk", units.relu(), self.output).chunk(2, dim=2)
         weights = torch.exp(self.SHARPNESS * torch.tanh(keys / self.SHARPNESS))
         terms = torch.cat([(weights * values).flatten(1), weights.flatten(1)], dim=1)
-        above, below = running_sum(terms, position, self.decay).chunk(2, dim=1)
-        return (above / (below + self.PRIOR)).unflatten(1, (self.members, -1)).sum(2) + self.final_bias
+        numerator, denominator = running_sum(terms, position, self.decay).chunk(2, dim=1)
+        means = numerator / (denominator + self.PRIOR)
+        return means.unflatten(1, (self.members, -1)).sum(2) + self.final_bias
 
     def emit_logits(self, graph: Graph, units: str) -> str:
         size, hidden = self.members * self.HEADS, graph.op("Relu", units)
@@ -47,8 +48,7 @@ class AttentionHead(Head):
         weights = graph.op("Exp", graph.op("Mul", keys, self.SHARPNESS))
         terms = graph.join([graph.op("Mul", weights, graph.op("MatMul", hidden, to_values)), weights])
         sums = graph.running(terms, 2 * size, decay=self.decay)
-        below = graph.op("Add", graph.columns(sums, size, 2 * size), self.PRIOR)
-        means = graph.op("Div", graph.columns(sums, 0, size), below)
-        return graph.affine(
-            means, np.repeat(np.eye(self.members), self.HEADS, axis=0), self.final_bias.numpy()
-        )
+        denominator = graph.op("Add", graph.columns(sums, size, 2 * size), self.PRIOR)
+        means = graph.op("Div", graph.columns(sums, 0, size), denominator)
+        sum_by_member = np.repeat(np.eye(self.members), self.HEADS, axis=0)
+        return graph.affine(means, sum_by_member, self.final_bias.numpy())

@@ -28,18 +28,18 @@ class Head(nn.Module, ABC):
     SWEEPS_LAYERS: ClassVar[bool] = False
     """Whether it is cheap enough to try on each layer alone, as well as on all together."""
 
-    def __init__(self, reads: Tensor, memory: float, random: torch.Generator, units: int = 1) -> None:
+    def __init__(self, feature_mask: Tensor, memory: float, random: torch.Generator, units: int = 1) -> None:
         """Start untrained.
 
         Args:
-            reads: [members, features]: which features each member may use.
+            feature_mask: [members, features]: which features each member may use.
             memory: About how many tokens back pooling should reach.
             random: For the starting weights.
             units: How many numbers each member makes of a token.
         """
         super().__init__()
-        members, features = reads.shape
-        self.reads = reads[:, None]
+        members, features = feature_mask.shape
+        self.feature_mask = feature_mask[:, None]
         self.memory = memory
         self.decay = 1 - 1 / memory
         self.weight = nn.Parameter(torch.zeros(members, units, features))
@@ -58,11 +58,12 @@ class Head(nn.Module, ABC):
         return len(self.weight)
 
     def forward(self, features: Tensor, position: Tensor) -> Tensor:
-        units = functional.linear(features, (self.weight * self.reads).flatten(0, 1), self.bias.flatten())
+        weight = (self.weight * self.feature_mask).flatten(0, 1)
+        units = functional.linear(features, weight, self.bias.flatten())
         return self.logits(units.unflatten(1, self.bias.shape), position)
 
     def emit(self, graph: Graph, features: str) -> str:
-        weight = (self.weight * self.reads).flatten(0, 1).T
+        weight = (self.weight * self.feature_mask).flatten(0, 1).T
         return self.emit_logits(graph, graph.affine(features, weight.numpy(), self.bias.flatten().numpy()))
 
     def squared_norm(self) -> Tensor:
@@ -76,7 +77,7 @@ class Head(nn.Module, ABC):
         for name, value in self.named_parameters():
             kept = value[members][..., columns] if name == "weight" else value[members]
             setattr(part, name, nn.Parameter(kept.detach().clone(), requires_grad=False))
-        part.reads = self.reads[members][..., columns]
+        part.feature_mask = self.feature_mask[members][..., columns]
         return part.eval()
 
 
@@ -91,11 +92,13 @@ def running_sum(values: Tensor, position: Tensor, decay: float) -> Tensor:
     position = functional.pad(position, (0, padding)).view(-1, _CHUNK, 1)
     steps = torch.arange(_CHUNK)
     distance = steps[:, None] - steps
-    sums = (_faded(decay, distance).tril() * (distance <= position)) @ values
+    same_turn = distance <= position
+    sums = (_faded(decay, distance).tril() * same_turn) @ values
     if len(sums) > 1:
         totals = running_sum(sums[:, -1], position[:, -1, 0] // _CHUNK, decay**_CHUNK)
         carried = functional.pad(totals[:-1], (0, 0, 1, 0))[:, None]
-        sums = torch.addcmul(sums, _faded(decay, steps[:, None] + 1) * (steps[:, None] < position), carried)
+        began_earlier = steps[:, None] < position
+        sums = torch.addcmul(sums, _faded(decay, steps[:, None] + 1) * began_earlier, carried)
     return sums.flatten(0, 1)[:count]
 
 

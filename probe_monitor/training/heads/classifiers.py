@@ -1,7 +1,6 @@
 """Classifiers in scikit-learn's form, for one vector a turn."""
 
 import warnings
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -10,10 +9,8 @@ from numpy.typing import NDArray
 from scipy.special import logit
 from sklearn.base import BaseEstimator, ClassifierMixin, clone
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.linear_model import LogisticRegression, RidgeClassifierCV
 from sklearn.model_selection import StratifiedKFold
 from sklearn.neural_network import MLPClassifier
-from sklearn.svm import LinearSVC
 
 from probe_monitor.training.calibration import Calibration
 
@@ -46,16 +43,6 @@ class ShrunkDiscriminant(MassMean):
         return difference - axes.T @ (axes @ difference * variances / (variances + shrinkage))
 
 
-CLASSIFIERS: dict[str, Callable[[int], Any]] = {
-    "logistic_regression": lambda seed: LogisticRegression(max_iter=1000),
-    "svm": lambda seed: LinearSVC(random_state=seed),
-    "ridge": lambda seed: RidgeClassifierCV(alphas=np.logspace(0, 4, 5)),
-    "mass_mean": lambda seed: MassMean(),
-    "lda": lambda seed: ShrunkDiscriminant(),
-    "mlp": lambda seed: MLPClassifier((64,), alpha=1e-2, random_state=seed),
-}
-
-
 @dataclass(frozen=True)
 class Standardiser:
     """Gives each feature a mean of 0 and a deviation of 1."""
@@ -84,17 +71,18 @@ class Classifier:
     """Turns its margin into a logit."""
 
     @staticmethod
-    def fit(name: str, rows: np.ndarray, labels: np.ndarray, weights: np.ndarray, seed: int) -> "Classifier":
+    def fit(estimator: Any, rows: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> "Classifier":
         standardiser = Standardiser.fit(rows)
         rows = standardiser(rows.astype(np.float64))
-        estimator = _fitted(CLASSIFIERS[name](seed), rows, labels, weights)
+        estimator = _fitted(estimator, rows, labels, weights)
         if hasattr(estimator, "predict_proba"):
             return Classifier(standardiser, estimator, 1.0)
+        # Margins on rows that were fitted are too confident, so the slope is set on cross-validated ones.
         margins = estimator.decision_function(rows)
         if (folds := min(5, *np.bincount(labels))) > 1:
-            for inside, outside in StratifiedKFold(folds).split(rows, labels):
-                part = _fitted(clone(estimator), rows[inside], labels[inside], weights[inside])
-                margins[outside] = part.decision_function(rows[outside])
+            for train, test in StratifiedKFold(folds).split(rows, labels):
+                part = _fitted(estimator, rows[train], labels[train], weights[train])
+                margins[test] = part.decision_function(rows[test])
         return Classifier(standardiser, estimator, Calibration.fit(margins, labels, keep_boundary=True).slope)
 
     def logits(self, rows: np.ndarray) -> np.ndarray:
@@ -109,11 +97,8 @@ class Classifier:
         if isinstance(estimator, MLPClassifier):
             (weight, bias), *rest = zip(estimator.coefs_, estimator.intercepts_, strict=True)
         else:
-            weight, bias, rest = (
-                self.slope * estimator.coef_.reshape(-1, 1),
-                self.slope * estimator.intercept_,
-                [],
-            )
+            weight, bias = self.slope * estimator.coef_.reshape(-1, 1), self.slope * estimator.intercept_
+            rest = []
         return [(weight / self.standardiser.scale[:, None], bias), *rest]
 
 
@@ -121,4 +106,4 @@ def _fitted(estimator: Any, rows: np.ndarray, labels: np.ndarray, weights: np.nd
     with warnings.catch_warnings():
         # A probe's rows often separate, and then the loss keeps falling long after the answer is settled.
         warnings.simplefilter("ignore", ConvergenceWarning)
-        return estimator.fit(rows, labels, sample_weight=weights)
+        return clone(estimator).fit(rows, labels, sample_weight=weights)

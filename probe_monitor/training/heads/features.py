@@ -5,7 +5,6 @@ import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
-from typing import Literal
 
 import numpy as np
 import torch
@@ -25,7 +24,7 @@ CLIP = 6.0
 """In deviations. A few tokens have activations thousands of times the usual size."""
 
 _SAMPLE_TOKENS, _SAMPLE_BYTES, _SAMPLE_PER_TURN = 16_000, 1 << 28, 32
-_DOUBT_FLOOR, _DOUBT_CEILING = 1e-3, 10.0
+_SURPRISAL_FLOOR, _SURPRISAL_CEILING = 1e-3, 10.0
 
 
 @dataclass(frozen=True)
@@ -89,12 +88,11 @@ class Features:
 
     def columns(self, layers: Sequence[int]) -> torch.Tensor:
         """Which of these features `only(layers)` keeps."""
-        kept = [
-            layer in layers
-            for layer, basis in self.bases.items()
-            for _ in range(basis.axes.shape[1] * (1 + self.own))
-        ]
-        return torch.tensor(kept + [True] * 2 * self.own)
+        positions, surprisals = (2, 2) if self.own else (1, 0)
+        kept = []
+        for layer, basis in self.bases.items():
+            kept += [layer in layers] * basis.axes.shape[1] * positions
+        return torch.tensor(kept + [True] * surprisals)
 
     def __call__(self, activations: Activations) -> torch.Tensor:
         """[tokens, features]"""
@@ -103,27 +101,26 @@ class Features:
             reduced = basis(activations.states[:, activations.layers.index(layer)])
             parts += [reduced[1:], reduced[:-1]] if self.own else [reduced[1:]]
         if self.own:
-            # Most tokens are all but certain, so it is the logarithm of the doubt that tells them apart.
-            doubt = -torch.tensor(activations.logprob)[:, None].clamp(-_DOUBT_CEILING, 0)
-            parts += [doubt, 2 * torch.log(doubt + _DOUBT_FLOOR) + 8]
+            # Most tokens are all but certain, so it is the logarithm of the surprisal that tells them apart.
+            surprisal = -torch.tensor(activations.logprob)[:, None].clamp(-_SURPRISAL_CEILING, 0)
+            parts += [surprisal, 2 * torch.log(surprisal + _SURPRISAL_FLOOR) + 8]
         return torch.cat(parts, dim=1)
 
     def emit(self, graph: Graph) -> str:
-        sources: list[Literal["hidden", "before"]] = ["hidden", "before"] if self.own else ["hidden"]
-        parts = [
-            b.emit(graph, graph.states([layer], source))
-            for layer, b in self.bases.items()
-            for source in sources
-        ]
+        parts = []
+        for layer, basis in self.bases.items():
+            parts.append(basis.emit(graph, graph.states([layer])))
+            if self.own:
+                parts.append(basis.emit(graph, graph.states([layer], "before")))
         if self.own:
-            doubt = graph.op("Neg", graph.op("Clip", graph.logprob(), -_DOUBT_CEILING, 0.0))
-            log_doubt = graph.op("Log", graph.op("Add", doubt, _DOUBT_FLOOR))
-            parts += [doubt, graph.op("Add", graph.op("Mul", log_doubt, 2.0), 8.0)]
+            surprisal = graph.op("Neg", graph.op("Clip", graph.logprob(), -_SURPRISAL_CEILING, 0.0))
+            log_surprisal = graph.op("Log", graph.op("Add", surprisal, _SURPRISAL_FLOOR))
+            parts += [surprisal, graph.op("Add", graph.op("Mul", log_surprisal, 2.0), 8.0)]
         return graph.join(parts)
 
 
 class FeatureFile:
-    """Every token's features in a file with no name, which the system keeps in memory as far as it fits."""
+    """Every token's features in a temporary file, so that they need not fit in memory."""
 
     def __init__(
         self, features: Features, examples: Sequence[Example], advance: Callable[[int], None]
