@@ -1,0 +1,1 @@
+"""What an audit learns from its verdicts. It works on arrays, and reads no file."""
