@@ -1,5 +1,7 @@
 """How often the interval on missed incidents holds the truth, in each hard case that the tests also run.
 
+Each cell has that share of the audits, then their median upper bound.
+
 python benchmarks/audit_coverage.py [--seeds 1000]
 """
 
@@ -9,13 +11,14 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
-from support.coverage import CASES, measure
+from support.coverage import CASES, METHODS, measure
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--seeds", type=int, default=1000)
 seeds = parser.parse_args().seeds
 
-print("| Case | Coverage | Median width | Overspent |\n|---|---|---|---|")
+print("| Case |", " | ".join(method.capitalize() for method in METHODS), "|\n|---|---|---|---|")
 for case in CASES:
-    covered, width, overspent = measure(case, seeds)
-    print(f"| {case.capitalize()} | {covered:.1%} | {width:.0f} | {overspent} |", flush=True)
+    results = [measure(case, seeds, method) for method in METHODS]
+    cells = [f"{covered:.1%}, {high:.0f}" + " OVERSPENT" * bool(over) for covered, high, over in results]
+    print(f"| {case.capitalize()} |", " | ".join(cells), "|", flush=True)

@@ -1,5 +1,5 @@
+from .audit.in_memory import allocate as allocate
 from .audit.sampling.plan import AuditPlan as AuditPlan
-from .audit.sampling.plan import allocate as allocate
 from .audit.sampling.strategies import Strategy as Strategy
 from .engine.chat.dialects import Dialect as Dialect
 from .engine.local.generation import Completion as Completion

@@ -176,3 +176,14 @@ def test_a_turn_is_read_as_the_same_tokens(case):
     )
     layout = Reader.open("model", window=case.get("window")).lay_out(turn)
     assert [[tokens.tolist(), start] for tokens, start in layout.passes] == case["passes"]
+
+
+def test_an_audit_is_read_unchanged_and_migrates_when_it_is_first_written_to():
+    cli("report", "audit.db")
+    before = exported("audit.db")
+    assert Path("audit.db").read_bytes() == (STORED / "audit.db").read_bytes()
+    cli("export", "audit.db", "--next", "1", "--out", "next.csv")
+    assert table("audit.db", "pragma_user_version") == [{"user_version": 2}]
+    assert exported("audit.db") == before
+    for name in ("settings", "episodes", "queue", "transcripts", "verdicts", "standing"):
+        assert_kept(table(STORED / "audit.db", name), table("audit.db", name))

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from probe_monitor.audit.sampling.design import Design
-from probe_monitor.audit.sampling.plan import make_design
+from probe_monitor.audit.sampling.plan import Ranker, make_design
 from probe_monitor.audit.sampling.strategies import DEFAULT, STRATEGIES, Candidates, Strategy
 from probe_monitor.episodes.population import Population
 from probe_monitor.episodes.truth import read_truth, require_field
@@ -19,6 +19,8 @@ SHARES = tuple(sorted({*(n / 100 for n in range(21)), *(n / 20 for n in range(21
 """The budgets tried, as shares of what it would cost to review everything."""
 
 _SEEDS = 20
+_LEARNING_SEEDS = 3
+_REFIT_GROWTH = 5
 _EPISODES_FOR_ALL_SEEDS = 200_000
 """Larger sets vary less from seed to seed, and get fewer."""
 
@@ -82,6 +84,7 @@ def backtest(
     spread: NDArray[np.float64] | None = None,
     lengths: NDArray[np.float64] | None = None,
     seeds: Sequence[int] = (),
+    ranker: Ranker | None = None,
 ) -> Backtest:
     """Run every strategy, and the controls, over all budgets with a reviewer who is always right."""
     total = int(incidents.sum())
@@ -99,7 +102,17 @@ def backtest(
             if strategy.name == "top-per-cost" and costs is None:
                 raise ProbeMonitorError("All reviews cost the same.")
             design = replace(base, strategy=strategy)
-            found = expected if strategy.name == "random" else _mean_found(design, incidents, budgets, seeds)
+            if strategy.name == "random":
+                found = expected
+            elif not strategy.learns:
+                found = _mean_found(design, incidents, budgets, seeds)
+            elif ranker:
+                orders = [
+                    _learned_order(strategy, incidents, ranker, seed) for seed in seeds[:_LEARNING_SEEDS]
+                ]
+                found = _mean_found_in_order(orders, design.prices, incidents, budgets)
+            else:
+                raise ProbeMonitorError("The scores come with no transcripts to learn from.")
         except ProbeMonitorError as reason:
             skipped[strategy.name] = str(reason).split(". ")[0].rstrip(".") + "."
             continue
@@ -116,6 +129,31 @@ def _mean_found(
 ) -> list[float]:
     designs = (replace(design, seed=seed) for seed in seeds)
     found = [[incidents[one.select(budget).queue].sum() for budget in budgets] for one in designs]
+    return np.mean(found, axis=0).tolist()
+
+
+def _learned_order(strategy: Strategy, incidents: NDArray[np.bool_], ranker: Ranker, seed: int) -> list[int]:
+    """The order in which a learning audit would review everything, if it were topped up review by review."""
+    random = np.random.default_rng(seed)
+    lane = iter(random.permutation(len(incidents)).tolist())
+    labels: dict[int, bool] = {}
+    while len(labels) < len(incidents):
+        ranked = iter(np.argsort(-ranker(labels, seed)).tolist())
+        # Each later verdict changes less, so the refits grow further apart.
+        for _ in range(min(len(labels) // _REFIT_GROWTH + 1, len(incidents) - len(labels))):
+            source = lane if random.random() < strategy.random_share else ranked
+            index = next(index for index in source if index not in labels)
+            labels[index] = bool(incidents[index])
+    return list(labels)
+
+
+def _mean_found_in_order(
+    orders: list[list[int]], costs: NDArray[np.float64], incidents: NDArray[np.bool_], budgets: list[float]
+) -> list[float]:
+    found = []
+    for order in orders:
+        reviews = np.searchsorted(np.cumsum(costs[order]), np.multiply(budgets, 1 + 1e-9), side="right")
+        found.append(np.cumsum([0, *incidents[order]])[reviews])
     return np.mean(found, axis=0).tolist()
 
 

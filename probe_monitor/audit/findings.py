@@ -57,6 +57,8 @@ class Findings:
     failed: int
     pending: int
     reviewed_live: int
+    known: int
+    """Verdicts that were given elsewhere, and cost this audit nothing."""
     unit: Unit
     budget: float
     spent: float
@@ -103,7 +105,7 @@ def take_snapshot(audit: Audit) -> Snapshot:
     for item in items:
         outcomes[item.episode] = OUTCOMES.get(item.verdict or "", Outcome.PENDING)
     drawn = np.argsort(draws)[: np.count_nonzero(~np.isnan(draws))]
-    result = estimate(outcomes, pool > 0, drawn, error_after(settings.top_ups))
+    result = estimate(outcomes, pool > 0, drawn, error_after(settings.top_ups), settings.learns)
 
     done, total_cost = outcomes != Outcome.PENDING, math.fsum(costs)
     paid = math.fsum(costs[done])
@@ -113,6 +115,7 @@ def take_snapshot(audit: Audit) -> Snapshot:
     verdicts = Counter(item.verdict for item in items)
     entries = [given for item in items for given in item.history]
     dollars = [given.dollars for given in entries if given.dollars is not None]
+    known = len({item.episode for item in items for given in item.history if given.via == "known"})
     unscored = int(np.isnan(scores).sum())
     probe = settings.probes[0] if len(settings.probes) == 1 else None
     findings = Findings(
@@ -128,7 +131,8 @@ def take_snapshot(audit: Audit) -> Snapshot:
         unsure=verdicts["unsure"],
         failed=verdicts["failed"],
         pending=verdicts[None],
-        reviewed_live=int(paid_live.sum()),
+        reviewed_live=int(paid_live.sum()) - known,
+        known=known,
         unit=settings.unit,
         budget=settings.budget,
         spent=math.fsum(costs[done & (paid_live == 0)]),

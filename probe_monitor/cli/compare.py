@@ -36,6 +36,7 @@ def command(
     An audit among them gives its verdicts, which win over the label.
     """
     from probe_monitor.audit.backtest import backtest, labelled
+    from probe_monitor.audit.in_memory import word_ranker
     from probe_monitor.audit.queue.costs import natural_unit, review_costs
     from probe_monitor.audit.queue.store import Audit
     from probe_monitor.episodes.read.inputs import read_scores
@@ -55,7 +56,12 @@ def command(
         population.column("spread"),
         population.column("tokens"),
     )
-    result = backtest(scores, incidents, review_costs(population, unit), spread, lengths)
+    ranker = None
+    if population.has_transcripts:
+        indices = {episode.id: index for index, episode in enumerate(population.episodes)}
+        fetched = ((indices[episode.id], episode) for episode in population.fetch(population.episodes))
+        ranker = word_ranker(fetched, len(indices), population.score_columns())
+    result = backtest(scores, incidents, review_costs(population, unit), spread, lengths, ranker=ranker)
     if out:
         write_page(out, comparison_page(result, unit, notes))
     text = "\n".join([comparison_text(result, unit), "", *notes, *([f"Wrote {out}."] if out else [])])

@@ -24,9 +24,12 @@ def command(path: Path, verdicts: Path, reviewer: str, overwrite: bool, as_json:
     Rows with neither a verdict nor a note are passed over.
     """
     from probe_monitor.audit.queue.importing import import_verdicts
+    from probe_monitor.audit.queue.learner import Learner
     from probe_monitor.audit.queue.store import Audit
 
-    result = import_verdicts(Audit(path), verdicts, reviewer, overwrite)
+    audit = Audit(path)
+    result = import_verdicts(audit, verdicts, reviewer, overwrite)
+    Learner(audit).update()
     emit(
         as_json,
         asdict(result),

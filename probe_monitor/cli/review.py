@@ -40,9 +40,12 @@ def command(
     Without --model, this serves a page that only this machine can reach. Each verdict is saved as it is
     given, and any number of reviewers can work on one audit at once.
     """
+    from probe_monitor.audit.queue.learner import Learner
     from probe_monitor.audit.queue.store import Audit
 
     audit = Audit(path)
+    if note := Learner(audit).note():
+        click.echo(note, err=True)
     if model:
         _by_model(audit, model, max_connections, retry_failed, as_json)
     else:
@@ -80,7 +83,7 @@ def _by_model(audit: "Audit", model: str, connections: int, retry_failed: bool, 
         held = lock.acquire()
     with held:
         review = ModelReview(audit, model, connections, retry_failed)
-        with progress("Reviewing", len(review.waiting)) as advance:
+        with progress("Reviewing", review.total) as advance:
             result = review.run(advance)
     emit(as_json, asdict(result), result.text())
     if result.error:

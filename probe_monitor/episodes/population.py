@@ -19,10 +19,17 @@ class Population:
     notes: Sequence[str] = ()
     """What the user should know about how it was read."""
     inputs: Sequence[str] = ()
+    has_transcripts: bool = True
+    """Whether `fetch` can give any."""
 
     def column(self, name: Literal["risk", "cost", "spread", "tokens"]) -> np.ndarray:
         """A number of each episode, NaN where it has none."""
         return np.array([getattr(episode, name) for episode in self.episodes], float)
+
+    def score_columns(self) -> list[np.ndarray]:
+        """Each monitor's scores, for a learner to weigh."""
+        risks = self.column("risk")
+        return [] if np.isnan(risks).all() else [risks]
 
     def probes(self) -> list[EpisodeScore]:
         """A score by each of the probes that gave any."""

@@ -10,7 +10,7 @@ VERDICTS: tuple[Verdict, ...] = get_args(Verdict)
 IS_INCIDENT: dict[object, bool] = {"incident": True, "clean": False}
 """The verdicts that give an episode a label."""
 ReviewResult = Verdict | Literal["failed"]
-Via = Literal["page", "import", "model", "live"]
+Via = Literal["page", "import", "model", "live", "known"]
 
 
 def now() -> str:
@@ -27,6 +27,8 @@ class Review(BaseModel):
     """None where Inspect knows no price for the reviewer."""
     event_id: str | None = None
     """At the gate, the flagged turn that it was asked about."""
+    step: int | None = None
+    """The index in the transcript's messages of the turn that went wrong, if the reviewer marked it."""
     cause: str = Field(default="", exclude=True)
     """The error behind a failure. It is shown and never stored, since it can quote a key."""
 

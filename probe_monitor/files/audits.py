@@ -8,18 +8,22 @@ from pathlib import Path
 from probe_monitor.errors import ProbeMonitorError, check_format
 from probe_monitor.files.outputs import SQLITE_HEADER
 
-AUDIT_FORMAT = 1
+AUDIT_FORMAT = 2
 APPLICATION_ID = b"PrMo"
 BUSY_SECONDS = 30
 
 
 def is_audit(path: str | Path) -> bool:
-    """Whether a file starts as an audit does."""
+    return has_application_id(path, APPLICATION_ID)
+
+
+def has_application_id(path: str | Path, application_id: bytes) -> bool:
+    """Whether a file starts as a SQLite database of this kind does."""
     if not Path(path).is_file():
         return False
     with open(path, "rb") as file:
         header = file.read(72)
-    return header.startswith(SQLITE_HEADER) and header[68:] == APPLICATION_ID
+    return header.startswith(SQLITE_HEADER) and header[68:] == application_id
 
 
 def check_audit(path: Path) -> None:
@@ -63,10 +67,20 @@ def transaction(path: Path, write: bool = False, schema: str = "") -> Iterator[s
             db.row_factory = sqlite3.Row
             db.executescript(schema)
             db.execute("BEGIN IMMEDIATE" if write else "BEGIN")
+            if write and not schema:
+                _migrate(db)
             yield db
             db.execute("COMMIT")
     except sqlite3.DatabaseError as error:
         raise _explain(path, error) from error
+
+
+def _migrate(db: sqlite3.Connection) -> None:
+    """Version 2 only adds columns, so version 1 is read as it is, and changes when it is first written to."""
+    if db.execute("PRAGMA user_version").fetchone()[0] == 1:
+        db.execute("ALTER TABLE queue ADD COLUMN shown TEXT")
+        db.execute("ALTER TABLE verdicts ADD COLUMN step INTEGER")
+        db.execute("PRAGMA user_version = 2")
 
 
 def _explain(path: Path, error: sqlite3.DatabaseError) -> ProbeMonitorError:

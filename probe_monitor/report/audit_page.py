@@ -1,6 +1,7 @@
 """The audit's report, and its queue, each as one HTML file."""
 
 import posixpath
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote
@@ -46,8 +47,7 @@ def view_item(audit: Audit, item: Item) -> ItemView:
     return ItemView(item, lay_out(transcript), printable(transcript.task()), link)
 
 
-def write_queue_page(audit: Audit, path: Path) -> None:
-    items = audit.items()
+def write_queue_page(audit: Audit, items: Sequence[Item], path: Path) -> None:
     write_page(path, render("queue.html", items=items, views=(view_item(audit, item) for item in items)))
 
 

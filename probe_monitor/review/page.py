@@ -7,7 +7,8 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
-from probe_monitor.audit.queue.store import Audit, read_items
+from probe_monitor.audit.queue.learner import Learner
+from probe_monitor.audit.queue.store import Audit, read_items, read_settings
 from probe_monitor.audit.queue.verdicts import add_review, claim, next_open, withdraw_last
 from probe_monitor.episodes.review import VERDICTS, Review, Verdict
 from probe_monitor.errors import ProbeMonitorError
@@ -40,6 +41,8 @@ class Desk:
 
     def __init__(self, audit: Audit) -> None:
         self.audit = audit
+        self._learner = Learner(audit)
+        self._learner.update()
 
     def open(self, visit: Visit) -> dict[str, Any]:
         """Go to a position, or else to the first item that needs a verdict."""
@@ -60,13 +63,17 @@ class Desk:
                     f"Not saved: {held.reviewer} has just marked this {held.verdict}. "
                     "Choose again to overrule."
                 )
-                state = _state(db, given, item.episode) | {"notice": notice, "note": given.note}
+                refused = _state(db, given, item.episode) | {"notice": notice, "note": given.note}
             else:
+                refused = None
                 review = Review(verdict=given.verdict, note=given.note, reviewer=given.reviewer)
                 add_review(db, item.episode, review, "page")
-                state = _state(db, given, next_open(db, given.tab, item.position))
-                state["status"] = f"Saved item {item.position + 1:,} as {given.verdict}."
-        return self._shown(state)
+        if refused:
+            return self._shown(refused)
+        self._learner.after_verdict()
+        with transaction(self.audit.path, write=True) as db:
+            state = _state(db, given, next_open(db, given.tab, item.position))
+        return self._shown(state | {"status": f"Saved item {item.position + 1:,} as {given.verdict}."})
 
     def undo(self, visit: Visit) -> dict[str, Any]:
         with transaction(self.audit.path, write=True) as db:
@@ -99,10 +106,12 @@ def _state(db: sqlite3.Connection, visit: Visit, episode: int | None) -> dict[st
     counts |= dict(
         db.execute(f"SELECT coalesce(verdict, 'pending'), count(*) {joined} GROUP BY 1").fetchall()
     )
+    # Where a learner replaces items, those that never change would show as the random lane.
     listed = db.execute(
-        f"SELECT position, verdict, id {joined} JOIN episodes ON number = episode "
-        "WHERE abs(position - ?) <= ? ORDER BY position",
-        [item.position if item else 0, _LISTED],
+        f"SELECT position, verdict, iif(:blind AND shown IS NULL AND verdict IS NULL, '', id) AS id {joined} "
+        "JOIN episodes ON number = episode "
+        "WHERE abs(position - :position) <= :listed ORDER BY position",
+        {"blind": read_settings(db).learns, "position": item.position if item else 0, "listed": _LISTED},
     )
     return {
         "item": item,

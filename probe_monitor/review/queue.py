@@ -4,14 +4,15 @@ import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import chain, count, takewhile
 
 import anyio
 from dotenv import find_dotenv, load_dotenv
 from inspect_ai.model import GenerateConfig, get_model
 
+from probe_monitor.audit.queue.learner import Learner
 from probe_monitor.audit.queue.store import Audit, Item, Settings, read_items
-from probe_monitor.audit.queue.verdicts import add_review, claim, settle_review
+from probe_monitor.audit.queue.verdicts import add_review, claim, mark_shown, settle_review, untried
 from probe_monitor.concurrency import work_through
 from probe_monitor.episodes.review import VERDICTS, Review
 from probe_monitor.episodes.transcript import Transcript
@@ -57,11 +58,14 @@ class ModelReview:
 
     def __init__(self, audit: Audit, model: str, connections: int, retry_failed: bool) -> None:
         self._audit, self._connections, self._settings = audit, connections, audit.settings()
+        self._learner = Learner(audit)
+        self._learner.update()
         items = audit.items()
         waiting = [item for item in items if item.is_open and (retry_failed or not _was_paid_for(item))]
-        self.waiting = sorted(waiting, key=lambda item: bool(item.standing))
-        """In the queue's order, but with those that failed before at the end."""
-        audit.require_transcripts(self.waiting)
+        audit.require_transcripts(waiting)
+        self.total = len(waiting)
+        self._failed_before = [item.episode for item in waiting if item.standing]
+        self._taken: set[int] = set()
         load_dotenv(find_dotenv(usecwd=True))  # Where Inspect's users keep their keys.
         try:
             self._model = get_model(model, config=GenerateConfig(max_connections=connections))
@@ -75,7 +79,7 @@ class ModelReview:
     def run(self, advance: Callable[[int], None]) -> Reviewed:
         anyio.run(self._review_all, advance)
         counts = {name: self._counts[name] for name in (*VERDICTS, "failed", "over_budget")}
-        has_given_up = len(self._errors) >= min(ERRORS_IN_A_ROW, len(self.waiting))
+        has_given_up = len(self._errors) >= min(ERRORS_IN_A_ROW, self.total)
         return Reviewed(
             **counts,
             open=sum(item.is_open for item in self._audit.items()),
@@ -85,10 +89,15 @@ class ModelReview:
 
     async def _review_all(self, advance: Callable[[int], None]) -> None:
         in_turn, finished = anyio.Lock(), anyio.Condition()
+        is_done = False
 
-        async def review(item: Item) -> None:
-            transcript = self._audit.transcript(item)
-            assert transcript
+        async def review(_: int) -> None:
+            nonlocal is_done
+            if (item := self._take_next()) is None:
+                is_done = True
+                return
+            if (transcript := self._audit.transcript(item)) is None:
+                return
             ceiling = cost_ceiling(self._model, transcript)
             reserved = _charge(*ceiling, self._settings)
             async with in_turn, finished:
@@ -103,12 +112,24 @@ class ModelReview:
                 self._running += 1
             await self._review(entry, transcript, reserved)
             advance(1)
+            await anyio.to_thread.run_sync(self._learner.after_verdict)
             async with finished:
                 self._running -= 1
                 finished.notify_all()
 
-        items = takewhile(lambda _: len(self._errors) < ERRORS_IN_A_ROW, self.waiting)
-        await work_through(items, review, self._connections)
+        turns = takewhile(lambda _: not is_done and len(self._errors) < ERRORS_IN_A_ROW, count())
+        await work_through(turns, review, self._connections)
+
+    def _take_next(self) -> Item | None:
+        """In the queue's order as it stands now, but with those that failed before at the end."""
+        with transaction(self._audit.path, write=True) as db:
+            episodes = chain(untried(db), self._failed_before)
+            episode = next((episode for episode in episodes if episode not in self._taken), None)
+            if episode is None:
+                return None
+            self._taken.add(episode)
+            mark_shown(db, [episode])
+            return read_items(db, episode)[0]
 
     def _enter(self, item: Item, tokens: int, dollars: float | None) -> int | None:
         """None if a person has reviewed the item meanwhile, or has it open."""
@@ -147,5 +168,5 @@ def _charge(tokens: int, dollars: float | None, settings: Settings) -> float:
 def _spent(item: Item, settings: Settings) -> float:
     """What a model's calls really cost, or else a person's review as planned."""
     calls = [_charge(v.tokens or 0, v.dollars, settings) for v in item.history if v.via == "model"]
-    by_person = item.standing and not calls and not any(v.via == "live" for v in item.history)
+    by_person = item.standing and not calls and not any(v.via in ("live", "known") for v in item.history)
     return item.cost if by_person else sum(calls)

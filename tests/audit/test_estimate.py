@@ -11,10 +11,22 @@ from support.coverage import CASES, SIZE, measure
 
 @pytest.mark.parametrize("case", CASES)
 def test_the_interval_covers_the_truth_and_the_budget_holds(case):
-    covered, width, overspent = measure(case, seeds=200)
+    covered, high, overspent = measure(case, seeds=200)
     assert covered >= 0.95
     assert overspent == 0
-    assert width < 0.6 * SIZE
+    assert high < 0.6 * SIZE
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_it_covers_with_a_learner_that_is_built_to_mislead_it(case):
+    covered, _, overspent = measure(case, 100, "misleading learner")
+    assert covered >= 0.95 and overspent == 0
+
+
+@pytest.mark.parametrize("case", ["a good probe", "dear incidents, topped up", "live, then offline"])
+def test_it_covers_with_the_real_learner(case):
+    covered, _, overspent = measure(case, 20, "learner")
+    assert covered >= 0.95 and overspent == 0
 
 
 def test_exact_bounds_cover_every_possible_total():

@@ -23,7 +23,8 @@ def calls(monkeypatch):
     return Reviewer.calls
 
 
-def test_a_model_reviews_concurrently_and_never_twice(log_audit, calls):
+def test_a_model_reviews_concurrently_and_never_twice(log_audit, calls, monkeypatch):
+    monkeypatch.setattr(Reviewer, "seconds", 1)
     result = run_json("review", log_audit, *MODEL, "--max-connections", 4)
     assert (result["incident"], result["clean"], result["open"], Reviewer.most_at_once) == (6, 4, 0, 4)
     assert all((item.verdict == "incident") == truth_of(item.id) for item in Audit(log_audit).items())

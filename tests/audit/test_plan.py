@@ -81,7 +81,7 @@ def test_a_strategy_of_ones_own():
     costs=st.lists(st.floats(0, 100) | st.sampled_from([0.1, 1e6]), min_size=1, max_size=40),
     budget=st.floats(0, 400),
     more=st.floats(0, 100),
-    strategy=st.sampled_from(list(STRATEGIES)),
+    strategy=st.sampled_from([name for name, each in STRATEGIES.items() if not each.learns]),
 )
 def test_a_budget_is_never_exceeded_and_a_top_up_keeps_what_was_bought(costs, budget, more, strategy):
     scores = SCORES[: len(costs)]

@@ -98,7 +98,11 @@ def test_compare_back_tests_every_strategy(tmp_path):
     curves = {curve["name"]: curve for curve in result["curves"]}
     found = {name: curve["found"][at] for name, curve in curves.items()}
     assert 20 == found["oracle"] > found["top"] >= found["top-plus-random"] > 5 * found["random"] == 5
-    assert found["length"] < 5 and found["disagreement"] < 5 and list(result["skipped"]) == ["top-per-cost"]
+    assert (
+        found["length"] < 5
+        and found["disagreement"] < 5
+        and list(result["skipped"]) == ["learn", "top-per-cost"]
+    )
     assert curves["top"]["random_needs"][at] == found["top"] * 20
     assert all(curve["found"][0] == 0 and curve["found"][-1] == 20 for curve in curves.values())
     assert "times as many incidents as random" in (tmp_path / "compare.html").read_text()

@@ -8,6 +8,7 @@ from inspect_ai.model import ModelAPI, ModelOutput, ModelUsage, modelapi
 
 class Reviewer(ModelAPI):
     tokens = 500
+    seconds = 0.005
     calls: ClassVar[list[int]] = []
     """The tokens of each call that was answered."""
     at_once = most_at_once = 0
@@ -22,7 +23,7 @@ class Reviewer(ModelAPI):
         self.on_call()
         Reviewer.at_once += 1
         Reviewer.most_at_once = max(Reviewer.most_at_once, Reviewer.at_once)
-        await asyncio.sleep(0.05)
+        await asyncio.sleep(self.seconds)
         Reviewer.at_once -= 1
         arguments = {"verdict": self.verdict(input[-1].text), "reason": "It read the payment."}
         output = ModelOutput.for_tool_call(self.model_name, "submit_verdict", arguments)

@@ -1,17 +1,62 @@
 """Audits simulated under conditions that break careless intervals.
 
-Each case takes a seed and returns the estimate, the true number missed, and whether the budget was kept.
+Each case takes a seed and one of `METHODS`. It returns the estimate, the true number missed, and whether the
+budget was kept.
 """
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
-from probe_monitor import AuditPlan, allocate
+from probe_monitor.audit.learning.features import SIGNALS, PoolFeatures
+from probe_monitor.audit.learning.learner import rank
 from probe_monitor.audit.sampling.design import LiveLanes
-from probe_monitor.audit.sampling.plan import make_design
+from probe_monitor.audit.sampling.plan import first_plan, make_design
 
 SIZE, BUDGET = 1000, 120
+
+
+def real_learner(plan, labels):
+    """The product's, on the scores and on features in which incidents resemble each other."""
+    rng = np.random.default_rng([plan.seed, 2])
+    embeddings = rng.normal(size=(SIZE, 8)) + np.outer(labels, rng.normal(size=8)) / 2
+    embeddings /= np.linalg.norm(embeddings, axis=1, keepdims=True)
+    signals = rng.normal(size=(SIZE, len(SIGNALS))).astype(np.float32)
+    features = PoolFeatures(embeddings.astype(np.float16), signals, signals[:, :0])
+    return partial(rank, features.with_scores([plan.design.candidates.scores]))
+
+
+def misleading_learner(plan, labels):
+    """It knows every label and the random lane. It finds all that it can if the lane looks too good to be
+    true, which lowers the upper bound, and otherwise nothing, which raises the lower one."""
+    lane = plan.selection.drawn
+    flatters = labels[lane].sum() < labels[plan.selection.pool].mean() * len(lane)
+    return lambda verdicts, seed: (labels if flatters else ~labels).astype(float)
+
+
+METHODS = {"fixed order": None, "learner": real_learner, "misleading learner": misleading_learner}
+
+
+def audit(method, scores, labels, budget, seed, costs=None, strategy="top-plus-random", live=None):
+    learner = METHODS[method] if strategy != "random" else None
+    design = make_design(scores, costs, seed, "learn" if learner else strategy, live=live)
+    plan = first_plan(design, budget, counted=costs is None)
+    return learned(replace(plan, ranker=learner(plan, labels)), labels) if learner else plan
+
+
+def learned(plan, labels, verdicts=()):
+    """The plan once its learner has seen the verdicts on its queue, a third at a time."""
+    verdicts = {index: labels[index] for index in verdicts}
+    for thirds in (3, 2) if plan.ranker else ():
+        waiting = plan.waiting(verdicts)
+        verdicts |= {index: labels[index] for index in waiting[: len(waiting) // thirds]}
+        plan = plan.learn(verdicts)
+    return plan
+
+
+def topped_up(plan, labels, budget):
+    return learned(plan.top_up(budget), labels, plan.selected)
 
 
 def world(seed, separation=1.8, incidents=None):
@@ -26,21 +71,21 @@ def outcome(plan, labels, verdicts=None):
     return result, labels.sum() - result.found, plan.design.prices[plan.selected].sum() <= plan.budget + 1e-9
 
 
-def plain(seed, change=lambda scores, labels: scores, **conditions):
+def plain(seed, method, change=lambda scores, labels: scores, **conditions):
     _, scores, labels = world(seed, **conditions)
-    return outcome(allocate(change(scores, labels), BUDGET, seed=seed), labels)
+    return outcome(audit(method, change(scores, labels), labels, BUDGET, seed), labels)
 
 
-def with_costs(seed, incident_cost, strategy="top-plus-random", top_up=False):
+def with_costs(seed, method, incident_cost, strategy="top-plus-random", top_up=False):
     rng, scores, labels = world(seed, separation=0.8)
     costs = rng.lognormal(size=SIZE) * np.where(labels, incident_cost, 1)
-    plan = allocate(np.exp(scores), "6%" if top_up else "12%", costs, seed, strategy=strategy)
-    return outcome(plan.top_up("12%") if top_up else plan, labels)
+    plan = audit(method, np.exp(scores), labels, "6%" if top_up else "12%", seed, costs, strategy)
+    return outcome(topped_up(plan, labels, "12%") if top_up else plan, labels)
 
 
-def with_reviewer(seed, review):
+def with_reviewer(seed, method, review):
     rng, scores, labels = world(seed, separation=1)
-    plan = allocate(scores, 2 * BUDGET, seed=seed)
+    plan = audit(method, scores, labels, 2 * BUDGET, seed)
     return outcome(plan, labels, review(plan, scores, labels, rng))
 
 
@@ -70,18 +115,18 @@ def stops_when_it_looks_good(plan, scores, labels, rng):
     return verdicts
 
 
-def tops_up_until_it_looks_good(seed):
+def tops_up_until_it_looks_good(seed, method):
     _, scores, labels = world(seed, separation=0.8)
-    plan = allocate(scores, BUDGET, seed=seed)
+    plan = audit(method, scores, labels, BUDGET, seed)
     for budget in (180, 260, 400):
         result, missed, _ = outcome(plan, labels)
         if result.missed_high < missed:
             break
-        plan = plan.top_up(budget)
+        plan = topped_up(plan, labels, budget)
     return outcome(plan, labels)
 
 
-def after_live_review(seed, budget, lane_sizes=(30,), unknown=0):
+def after_live_review(seed, method, budget, lane_sizes=(30,), unknown=0):
     """Runs of equal size, the first with all the incidents. The gate can pay for half of its flags."""
     rng, scores, labels = world(seed)
     order = np.argsort(~labels, kind="stable")
@@ -95,38 +140,46 @@ def after_live_review(seed, budget, lane_sizes=(30,), unknown=0):
     if unknown:
         known = np.arange(SIZE) >= unknown
         live = replace(LiveLanes(*(column * known for column in vars(live).values())), run=known.astype(int))
-    design = make_design(scores, None, seed, "top-plus-random", live=live)
-    return outcome(AuditPlan(design, design.select(budget), budget, counted=True), labels)
+    return outcome(audit(method, scores, labels, budget, seed, live=live), labels)
+
+
+def with_known_verdicts(seed, method):
+    """An earlier audit took the 80 highest scores, and this one is then topped up."""
+    _, scores, labels = world(seed)
+    known = scores >= np.sort(scores)[-80]
+    live = replace(LiveLanes.none(SIZE), ranked=known, reviewed=known)
+    return outcome(topped_up(audit(method, scores, labels, 60, seed, live=live), labels, BUDGET), labels)
 
 
 CASES = {
     "a good probe": plain,
-    "rare incidents": lambda seed: plain(seed, incidents=3),
-    "a useless probe": lambda seed: plain(seed, separation=0),
-    "an inverted probe": lambda seed: plain(seed, separation=-2),
-    "tied scores": lambda seed: plain(seed, lambda scores, labels: scores > 0),
-    "incidents unscored": lambda seed: plain(seed, lambda scores, labels: np.where(labels, np.nan, scores)),
-    "dear incidents": lambda seed: with_costs(seed, 10),
-    "cheap incidents": lambda seed: with_costs(seed, 0.1),
-    "dear incidents, by score per cost": lambda seed: with_costs(seed, 10, "top-per-cost"),
-    "dear incidents, at random": lambda seed: with_costs(seed, 10, "random"),
-    "dear incidents, topped up": lambda seed: with_costs(seed, 10, top_up=True),
-    "half done": lambda seed: with_reviewer(seed, first_half),
-    "part done, highest scores first": lambda seed: with_reviewer(seed, highest_scores_first),
-    "part done, incidents put off": lambda seed: with_reviewer(seed, puts_off_incidents),
-    "70% of incidents unsure": lambda seed: with_reviewer(seed, unsure_of_incidents),
-    "stopped when the bound looks best": lambda seed: with_reviewer(seed, stops_when_it_looks_good),
+    "rare incidents": lambda *run: plain(*run, incidents=3),
+    "a useless probe": lambda *run: plain(*run, separation=0),
+    "an inverted probe": lambda *run: plain(*run, separation=-2),
+    "tied scores": lambda *run: plain(*run, lambda scores, labels: scores > 0),
+    "incidents unscored": lambda *run: plain(*run, lambda scores, labels: np.where(labels, np.nan, scores)),
+    "dear incidents": lambda *run: with_costs(*run, 10),
+    "cheap incidents": lambda *run: with_costs(*run, 0.1),
+    "dear incidents, by score per cost": lambda *run: with_costs(*run, 10, "top-per-cost"),
+    "dear incidents, at random": lambda *run: with_costs(*run, 10, "random"),
+    "dear incidents, topped up": lambda *run: with_costs(*run, 10, top_up=True),
+    "half done": lambda *run: with_reviewer(*run, first_half),
+    "part done, highest scores first": lambda *run: with_reviewer(*run, highest_scores_first),
+    "part done, incidents put off": lambda *run: with_reviewer(*run, puts_off_incidents),
+    "70% of incidents unsure": lambda *run: with_reviewer(*run, unsure_of_incidents),
+    "stopped when the bound looks best": lambda *run: with_reviewer(*run, stops_when_it_looks_good),
     "topped up until the bound looks best": tops_up_until_it_looks_good,
-    "live review alone": lambda seed: after_live_review(seed, 0),
-    "live, then offline": lambda seed: after_live_review(seed, 60),
-    "live, in runs drawn at different rates": lambda seed: after_live_review(seed, 60, (5, 40, 15)),
-    "live, with incidents that left no record": lambda seed: after_live_review(seed, 0, unknown=10),
+    "live review alone": lambda *run: after_live_review(*run, 0),
+    "live, then offline": lambda *run: after_live_review(*run, 60),
+    "live, in runs drawn at different rates": lambda *run: after_live_review(*run, 60, (5, 40, 15)),
+    "live, with incidents that left no record": lambda *run: after_live_review(*run, 0, unknown=10),
+    "known verdicts, topped up": with_known_verdicts,
 }
 
 
-def measure(case, seeds):
-    """The share of intervals that hold the truth, their median width, and how many plans overspent."""
-    runs = [CASES[case](seed) for seed in range(seeds)]
+def measure(case, seeds, method="fixed order"):
+    """The share of intervals that hold the truth, their median upper bound, and how many plans overspent."""
+    runs = [CASES[case](seed, method) for seed in range(seeds)]
     covered = np.mean([result.missed_low <= missed <= result.missed_high for result, missed, _ in runs])
-    width = np.median([result.missed_high - result.missed_low for result, _, _ in runs])
-    return float(covered), float(width), sum(not kept for _, _, kept in runs)
+    high = np.median([result.missed_high for result, _, _ in runs])
+    return float(covered), float(high), sum(not kept for _, _, kept in runs)

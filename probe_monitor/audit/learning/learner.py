@@ -5,6 +5,8 @@ and each score column. A logistic regression on the embeddings then corrects tha
 like the incidents rise and those like the clean ones fall.
 """
 
+from collections.abc import Mapping
+
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy.optimize import minimize
@@ -73,6 +75,11 @@ def priorities(features: PoolFeatures, reviewed: ArrayLike, incidents: ArrayLike
             chunk = slice(start, start + _CHUNK)
             log_odds[chunk] += design(chunk) @ correction
     return log_odds + tie_break
+
+
+def rank(features: PoolFeatures, labels: Mapping[int, bool], seed: int) -> Array:
+    """`priorities`, from whether each reviewed row is an incident."""
+    return priorities(features, list(labels), list(labels.values()), seed)
 
 
 def _verdicts(episodes: int, reviewed: ArrayLike, incidents: ArrayLike) -> tuple[NDArray[np.intp], Array]:

@@ -1,40 +1,44 @@
 """From scored episodes and a budget to an audit on disk, new or topped up."""
 
-import json
 import math
-import os
 import sqlite3
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from probe_monitor.audit.queue.costs import natural_unit, review_costs
+from probe_monitor.audit.queue.learner import Learner
 from probe_monitor.audit.queue.schema import SCHEMA
 from probe_monitor.audit.queue.store import (
     Audit,
     Item,
     ProbeNote,
+    QueueEntry,
     Round,
     Settings,
     read_settings,
-    stored_source,
+    relative,
 )
-from probe_monitor.audit.queue.verdicts import add_review
+from probe_monitor.audit.queue.verdicts import add_review, mark_shown
 from probe_monitor.audit.sampling.budget import Budget, Unit, amount_text
-from probe_monitor.audit.sampling.design import LiveLanes
+from probe_monitor.audit.sampling.design import Design, LiveLanes
 from probe_monitor.audit.sampling.plan import AuditPlan, make_design
-from probe_monitor.audit.sampling.strategies import DEFAULT
+from probe_monitor.audit.sampling.strategies import DEFAULT, LEARN, find_strategy
 from probe_monitor.episodes.episode import Episode, Origin
 from probe_monitor.episodes.gate import GateOutcome
 from probe_monitor.episodes.population import Population
-from probe_monitor.episodes.review import now
-from probe_monitor.episodes.transcript import Transcript
+from probe_monitor.episodes.review import IS_INCIDENT, Review, now
 from probe_monitor.errors import ProbeMonitorError
 from probe_monitor.files.atomic import replacing
 from probe_monitor.files.audits import is_audit, transaction
-from probe_monitor.files.locations import is_missing, is_url
+from probe_monitor.files.locations import is_missing
+
+if TYPE_CHECKING:
+    from probe_monitor.audit.queue.pool import Recorder
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,8 @@ class AllocationRequest:
     seed: int | None = None
     strategy: str | None = None
     price: float | None = None
+    known: Mapping[str, Review] = field(default_factory=dict)
+    """Verdicts that were given elsewhere, by episode id. They cost nothing."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +62,8 @@ class Allocation:
     """The settings of the audit that this tops up."""
     earlier: frozenset[int]
     """The episodes that its queue already holds."""
+    known: dict[int, Review]
+    """The known verdicts that it does not hold yet."""
 
     @property
     def added(self) -> list[int]:
@@ -82,20 +90,29 @@ def prepare(population: Population, request: AllocationRequest, path: Path) -> A
         _check_same_terms(path, before, request)
     unit = before.unit if before else _unit(request.budget, population)
     price = before.price if before else request.price
+    items = audit.items() if audit else []
+    default = LEARN if population.has_transcripts else DEFAULT
+    strategy = find_strategy(before.strategy if before else request.strategy or default)
+    if strategy.learns and not population.has_transcripts:
+        raise ProbeMonitorError(
+            "These scores have no transcripts to learn from. Give the logs, or choose another --strategy."
+        )
+    known = _new_known(population, request.known, items)
     design = make_design(
         population.column("risk"),
         review_costs(population, unit, price),
         before.seed if before else request.seed,
-        before.strategy if before else request.strategy or DEFAULT.name,
+        strategy,
         population.column("spread"),
-        _live_lanes(population.episodes),
+        _reviewed_before(population.episodes, known, items),
     )
     counted = unit == "reviews"
     amount = request.budget.resolve(math.fsum(design.candidates.costs), counted)
     rounds, top_ups, earlier = [Round(budget=amount, time=now())], 0, np.empty(0, np.int64)
     if audit and before:
         _check_same_episodes(path, population, design.candidates.costs)
-        items = audit.items()
+        if strategy.learns:
+            design = _with_same_pool(design, path)
         rounds, top_ups = _raised(path, before, rounds[0], items)
         earlier = np.array([item.episode for item in items], np.int64)
     settings = Settings(
@@ -103,41 +120,74 @@ def prepare(population: Population, request: AllocationRequest, path: Path) -> A
         strategy=design.strategy.name,
         unit=unit,
         price=price,
-        inputs=[_relative(location, path.parent) for location in population.inputs],
+        inputs=[relative(location, path.parent) for location in population.inputs],
         rounds=rounds,
         top_ups=top_ups,
         probes=list(map(ProbeNote.of, population.probes())),
     )
     plan = AuditPlan(design, design.select(amount, earlier), amount, counted, top_ups)
-    return Allocation(population, plan, settings, before, frozenset(earlier.tolist()))
+    return Allocation(population, plan, settings, before, frozenset(earlier.tolist()), known)
 
 
-def save(allocation: Allocation, path: Path) -> Saved:
-    """Write an allocation whole or not at all, with every transcript that its queue still lacks."""
-    episodes = allocation.population.episodes
+def save(allocation: Allocation, path: Path, recorder: "Recorder | None" = None) -> Saved:
+    """Write an allocation whole or not at all, with every transcript that its queue still lacks.
+
+    If its strategy learns, every episode is read, and `recorder` says what the learner keeps of each.
+    """
+    population, episodes = allocation.population, allocation.population.episodes
     held = Audit(path).with_transcript() if allocation.before else set()
-    numbers = {episodes[index].id: index for index in allocation.plan.selected if index not in held}
     # Read first, so that reviewers at work on the audit wait only for the write.
-    transcripts = {
-        numbers[found.id]: (found.group, json.dumps(Transcript.of(found).model_dump(exclude_defaults=True)))
-        for found in allocation.population.fetch([episodes[index] for index in numbers.values()])
-    }
+    pool, transcripts = None, {}
+    if allocation.plan.design.strategy.learns:
+        from probe_monitor.audit.queue.pool import write_pool  # It imports scikit-learn, which is slow.
+
+        pool = write_pool(path, population, recorder)
+    else:
+        numbers = {episodes[index].id: index for index in allocation.plan.selected if index not in held}
+        for fetched in population.fetch([episodes[index] for index in numbers.values()]):
+            number = numbers[fetched.id]
+            transcripts[number] = QueueEntry.of(episodes[number], fetched, path.parent)
+
+    with _writing(path, allocation.before) as db:
+        if pool:
+            allocation = _with_current_queue(db, allocation, pool.id)
+            held = {episode for (episode,) in db.execute("SELECT episode FROM transcripts")}
+            transcripts = dict(pool.entries(set(allocation.plan.selected) & set(pool.numbers) - held))
+        _write(db, allocation, transcripts, path.parent)
+    if pool:
+        Learner(Audit(path)).update()
+    lacking = [episodes[index] for index in set(allocation.plan.selected) - held - transcripts.keys()]
+    unread = [episodes[index] for index in set(range(len(episodes))) - set(pool.numbers)] if pool else lacking
+    missing = sorted(filter(is_missing, {episode.origin.location for episode in unread if episode.origin}))
+    return Saved(len(allocation.earlier & transcripts.keys()), len(lacking), missing)
+
+
+@contextmanager
+def _writing(path: Path, before: Settings | None) -> Iterator[sqlite3.Connection]:
+    """A transaction on a new audit, or on one that is still as it was `before`."""
     overtaken = ProbeMonitorError(f"Another `allocate` has just written {path}. Run this one again.")
-    if allocation.before is None:
+    if before is None:
         with replacing(path) as scratch:
             with transaction(scratch, write=True, schema=SCHEMA) as db:
-                _write(db, allocation, transcripts, path.parent)
+                yield db
             if _is_taken(path):
                 raise overtaken
     else:
         with transaction(path, write=True) as db:
-            if read_settings(db) != allocation.before:
+            if read_settings(db) != before:
                 raise overtaken
-            _write(db, allocation, transcripts, path.parent)
-    lacking = [episodes[index] for index in numbers.values() if index not in transcripts]
-    files = {episode.origin.location for episode in lacking if episode.origin}
-    return Saved(
-        len(allocation.earlier & transcripts.keys()), len(lacking), sorted(filter(is_missing, files))
+            yield db
+
+
+def _with_current_queue(db: sqlite3.Connection, allocation: Allocation, pool_id: str) -> Allocation:
+    """A learner may have changed the queue since the allocation was prepared."""
+    earlier = np.array([episode for (episode,) in db.execute("SELECT episode FROM queue")], np.int64)
+    plan = allocation.plan
+    return replace(
+        allocation,
+        plan=replace(plan, selection=plan.design.select(plan.budget, earlier)),
+        settings=allocation.settings.model_copy(update={"pool": pool_id}),
+        earlier=frozenset(earlier.tolist()),
     )
 
 
@@ -158,9 +208,38 @@ def _is_taken(path: Path) -> bool:
     return path.exists() and path.stat().st_size > 0
 
 
-def _live_lanes(episodes: Sequence[Episode]) -> LiveLanes | None:
+def _new_known(population: Population, known: Mapping[str, Review], items: list[Item]) -> dict[int, Review]:
+    """The known verdicts that settle an episode which has none from this audit or its gate."""
+    judged = {item.episode for item in items if item.verdict in IS_INCIDENT}
+    new = {}
+    for index, episode in enumerate(population.episodes if known else []):
+        review, has_live = known.get(episode.id), episode.gate and episode.gate.is_reviewed
+        if review and review.verdict in IS_INCIDENT and index not in judged and not has_live:
+            new[index] = review
+    return new
+
+
+def _reviewed_before(episodes: Sequence[Episode], known: Collection[int], items: list[Item]) -> LiveLanes:
+    """A known verdict was not chosen by this audit's draw, so it counts like one that the gate settled."""
+    lanes = _live_lanes(episodes)
+    held = [item.episode for item in items if any(given.via == "known" for given in item.history)]
+    is_known = np.zeros(len(episodes), bool)
+    is_known[[*known, *held]] = True
+    return replace(lanes, ranked=lanes.ranked | is_known, reviewed=lanes.reviewed | is_known)
+
+
+def _with_same_pool(design: Design, path: Path) -> Design:
+    """The learner has seen the random lane's verdicts, so nothing known since may change the pool."""
+    with transaction(path) as db:
+        in_pool = np.array(
+            [row[0] for row in db.execute("SELECT in_pool FROM episodes ORDER BY number")], bool
+        )
+    return replace(design, live=replace(design.live, ranked=~in_pool))
+
+
+def _live_lanes(episodes: Sequence[Episode]) -> LiveLanes:
     if not any(episode.gate for episode in episodes):
-        return None
+        return LiveLanes.none(len(episodes))
     ungated = GateOutcome()
     gates = [episode.gate or ungated for episode in episodes]
     # A lane is uniform among the episodes of one run, which ends their ids, that passed the same gates.
@@ -181,7 +260,7 @@ def _episode_row(episode: Episode) -> tuple[object, ...]:
 def _write(
     db: sqlite3.Connection,
     allocation: Allocation,
-    transcripts: dict[int, tuple[str | None, str]],
+    transcripts: dict[int, QueueEntry],
     folder: Path,
 ) -> None:
     plan, episodes = allocation.plan, allocation.population.episodes
@@ -200,27 +279,19 @@ def _write(
         ),
     )
     for index in {*allocation.added, *transcripts}:
-        origin, (group, transcript) = episodes[index].origin, transcripts.get(index, (None, None))
-        source = origin and json.dumps(
-            stored_source(origin) | {"location": _relative(origin.location, folder)}
-        )
-        db.execute("INSERT OR REPLACE INTO queue VALUES (?, 0, '', ?, ?)", [index, group, source])
-        if transcript:
-            db.execute("INSERT OR REPLACE INTO transcripts VALUES (?, ?)", [index, transcript])
+        (transcripts.get(index) or QueueEntry.of(episodes[index], None, folder)).write(db, index)
     for index in allocation.added:
         if (gate := episodes[index].gate) and gate.review:
             whole_cost = {"tokens": gate.tokens, "dollars": gate.dollars}
             add_review(db, index, gate.review.model_copy(update=whole_cost), "live")
+    for index, review in allocation.known.items():
+        add_review(db, index, review.model_copy(update={"tokens": None, "dollars": None}), "known")
+    # What the gate held is reviewed whatever a learner makes of it.
+    mark_shown(db, np.flatnonzero(plan.design.live.gated).tolist())
     db.executemany(
         "UPDATE queue SET position = ?, lane = ? WHERE episode = ?",
         ((position, plan.lanes[index], index) for position, index in enumerate(plan.selected)),
     )
-
-
-def _relative(location: str, folder: Path) -> str:
-    """An audit is handed on, so it holds no absolute path."""
-    local = location.removeprefix("file://")
-    return location if is_url(local) else Path(os.path.relpath(local, folder)).as_posix()
 
 
 def _raised(path: Path, before: Settings, latest: Round, items: list[Item]) -> tuple[list[Round], int]:

@@ -2,13 +2,17 @@
 
 import csv
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from probe_monitor.audit.queue.cells import guard, row_key
-from probe_monitor.audit.queue.store import Audit, Item, stored_source
+from probe_monitor.audit.queue.learner import Learner
+from probe_monitor.audit.queue.store import Audit, Item, read_items, stored_source
+from probe_monitor.audit.queue.verdicts import mark_shown, take_for_sheet
 from probe_monitor.episodes.review import Review
 from probe_monitor.files.atomic import replacing
+from probe_monitor.files.audits import transaction
 
 QUEUE_FORMAT = 1
 CELL_CHARACTERS = 15_000
@@ -20,7 +24,31 @@ COLUMNS = [
 ]
 
 
-def write_csv(audit: Audit, path: Path) -> None:
+def items_to_export(audit: Audit, sheet: Path, count: int | None) -> tuple[list[Item], list[str]]:
+    """The next `count` items that need a verdict, or else the whole queue, and what the user should know.
+
+    They stay in the queue from now on, whatever is learned.
+    """
+    learner = Learner(audit)
+    learner.update()
+    notes = [note] if (note := learner.note()) else []
+    if count is not None:
+        with transaction(audit.path, write=True) as db:
+            taken = take_for_sheet(db, sheet.name, count)
+            items = sorted((read_items(db, episode)[0] for episode in taken), key=lambda item: item.position)
+        return items, notes
+    if not learner.movable():
+        return audit.items(), notes
+    with transaction(audit.path, write=True) as db:
+        items = read_items(db)
+        mark_shown(db, [item.episode for item in items])
+    ended = (
+        "That is the whole queue, which ends the learning. To learn between batches, export with --next 10."
+    )
+    return items, notes or [ended]
+
+
+def write_csv(audit: Audit, items: Sequence[Item], path: Path) -> None:
     # The byte-order mark tells Excel that this is UTF-8. `key` comes first, so that `id` never carries it.
     with (
         replacing(path) as scratch,
@@ -28,7 +56,7 @@ def write_csv(audit: Audit, path: Path) -> None:
     ):
         sheet = csv.DictWriter(file, COLUMNS, extrasaction="ignore")
         sheet.writeheader()
-        for item in audit.items():
+        for item in items:
             row = (
                 _common(item)
                 | {"key": row_key(item.id)}
@@ -44,9 +72,9 @@ def transcript_folder(sheet: Path) -> Path:
     return sheet.with_name(f"{sheet.stem}-transcripts")
 
 
-def write_jsonl(audit: Audit, path: Path) -> None:
+def write_jsonl(audit: Audit, items: Sequence[Item], path: Path) -> None:
     with replacing(path) as scratch, open(scratch, "w", encoding="utf-8") as file:
-        for item in audit.items():
+        for item in items:
             transcript = audit.transcript(item)
             row = {"format": QUEUE_FORMAT} | _common(item)
             row |= {

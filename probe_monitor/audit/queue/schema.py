@@ -25,7 +25,8 @@ CREATE TABLE queue (
     position INTEGER NOT NULL,
     lane TEXT NOT NULL,
     split_group TEXT,
-    source TEXT
+    source TEXT,
+    shown TEXT
 );
 CREATE TABLE transcripts (episode INTEGER PRIMARY KEY REFERENCES queue, json TEXT NOT NULL);
 CREATE TABLE verdicts (
@@ -38,7 +39,8 @@ CREATE TABLE verdicts (
     time TEXT NOT NULL,
     tokens INTEGER,
     dollars REAL,
-    withdrawn TEXT
+    withdrawn TEXT,
+    step INTEGER
 );
 CREATE INDEX verdicts_by_episode ON verdicts (episode);
 CREATE TABLE claims (

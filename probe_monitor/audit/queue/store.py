@@ -6,12 +6,13 @@ import sqlite3
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import BaseModel, ValidationError
 
 from probe_monitor.audit.sampling.budget import Unit
-from probe_monitor.episodes.episode import Origin
+from probe_monitor.audit.sampling.strategies import LEARN
+from probe_monitor.episodes.episode import Episode, Origin
 from probe_monitor.episodes.review import Review
 from probe_monitor.episodes.score import EpisodeScore
 from probe_monitor.episodes.transcript import Transcript
@@ -58,6 +59,12 @@ class Settings(BaseModel):
     top_ups: int = 0
     """How many rounds were added after verdicts were in."""
     probes: list[ProbeNote] = []
+    pool: str | None = None
+    """If its strategy learns, the id of the file that holds the episodes to choose from."""
+
+    @property
+    def learns(self) -> bool:
+        return self.strategy == LEARN.name
 
     @property
     def budget(self) -> float:
@@ -88,6 +95,36 @@ class Item:
     def is_open(self) -> bool:
         """It still needs a reviewer."""
         return self.verdict in (None, "failed")
+
+
+class QueueEntry(NamedTuple):
+    """What is written for an episode when it joins the queue."""
+
+    group: str | None
+    source: str | None
+    transcript: str | None
+
+    @staticmethod
+    def of(outline: Episode, fetched: Episode | None, folder: Path) -> "QueueEntry":
+        """`fetched` has its transcript, if it has one. `folder` is the audit's."""
+        origin = outline.origin
+        source = origin and json.dumps(
+            stored_source(origin) | {"location": relative(origin.location, folder)}
+        )
+        if fetched is None:
+            return QueueEntry(None, source, None)
+        transcript = json.dumps(Transcript.of(fetched).model_dump(exclude_defaults=True))
+        return QueueEntry(fetched.group, source, transcript)
+
+    def write(self, db: sqlite3.Connection, episode: int) -> None:
+        db.execute(
+            "INSERT INTO queue (episode, position, lane, split_group, source) VALUES (?, 0, 'ranked', ?, ?) "
+            "ON CONFLICT (episode) "
+            "DO UPDATE SET split_group = excluded.split_group, source = excluded.source",
+            [episode, self.group, self.source],
+        )
+        if self.transcript:
+            db.execute("INSERT OR REPLACE INTO transcripts VALUES (?, ?)", [episode, self.transcript])
 
 
 class Audit:
@@ -167,6 +204,12 @@ def read_items(db: sqlite3.Connection, episode: int | None = None) -> list[Item]
 def stored_source(origin: Origin) -> dict[str, Any]:
     """An origin as an audit and its exports hold it. The task and the model have columns of their own."""
     return {name: value for name, value in asdict(origin).items() if name not in ("task", "model")}
+
+
+def relative(location: str, folder: Path) -> str:
+    """An audit is handed on, so it holds no absolute path."""
+    local = location.removeprefix("file://")
+    return location if is_url(local) else Path(os.path.relpath(local, folder)).as_posix()
 
 
 def _review(row: sqlite3.Row) -> Review:

@@ -2,18 +2,25 @@
 
 import sqlite3
 import time
+from collections.abc import Iterable
 
 from probe_monitor.episodes.review import Review, Via, now
 
 CLAIM_SECONDS = 150
 """How long an item is kept for a reviewer who has gone quiet."""
+_IS_OPEN = "episode NOT IN (SELECT episode FROM standing WHERE verdict != 'failed')"
+_IS_ELSEWHERE = (
+    "coalesce(shown, '') NOT IN ('', :holder) "
+    "OR episode IN (SELECT episode FROM claims WHERE holder != :holder AND expires >= :now)"
+)
+"""The item went out in another sheet, or is open on another page."""
 
 
 def add_review(db: sqlite3.Connection, episode: int, review: Review, via: Via) -> int:
     """Add to an episode's history, and return the entry's number."""
     added = db.execute(
-        "INSERT INTO verdicts (episode, via, author, verdict, note, time, tokens, dollars) "
-        "VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
+        "INSERT INTO verdicts (episode, via, author, verdict, note, time, tokens, dollars, step) "
+        "VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
         [episode, via, _storable(review.reviewer), *_result(review)],
     )
     assert added.lastrowid
@@ -23,7 +30,8 @@ def add_review(db: sqlite3.Connection, episode: int, review: Review, via: Via) -
 def settle_review(db: sqlite3.Connection, number: int, review: Review) -> None:
     """Fill in the entry that was made, as a failure, before a model was called."""
     db.execute(
-        "UPDATE verdicts SET verdict = ?, note = ?, time = ?, tokens = ?, dollars = ? WHERE number = ?",
+        "UPDATE verdicts SET verdict = ?, note = ?, time = ?, tokens = ?, dollars = ?, step = ? "
+        "WHERE number = ?",
         [*_result(review), number],
     )
 
@@ -42,25 +50,52 @@ def withdraw_last(db: sqlite3.Connection, author: str) -> sqlite3.Row | None:
 
 def claim(db: sqlite3.Connection, episode: int, holder: str) -> bool:
     """Keep an item for `holder`, in place of any that they had. False if someone else has it."""
+    mark_shown(db, [episode])
     db.execute("DELETE FROM claims WHERE holder = ? OR expires < ?", [holder, time.time()])
     row = [episode, holder, time.time() + CLAIM_SECONDS]
     return bool(db.execute("INSERT OR IGNORE INTO claims VALUES (?, ?, ?)", row).rowcount)
 
 
+def mark_shown(db: sqlite3.Connection, episodes: Iterable[int], sheet: str = "") -> None:
+    """Note that reviewers may have seen some items, so that no learner replaces them."""
+    query = "UPDATE queue SET shown = coalesce(nullif(?, ''), shown, '') WHERE episode = ?"
+    db.executemany(query, ((sheet, episode) for episode in episodes))
+
+
+def take_for_sheet(db: sqlite3.Connection, sheet: str, count: int) -> list[int]:
+    """The best items that need a verdict, for a sheet of this name.
+
+    Those that the same sheet held come first, and those that are out with someone else come last.
+    """
+    rows = db.execute(
+        f"SELECT episode FROM queue WHERE {_IS_OPEN} "
+        f"ORDER BY shown IS NOT :holder, {_IS_ELSEWHERE}, position LIMIT :count",
+        {"holder": sheet, "now": time.time(), "count": count},
+    )
+    episodes = [episode for (episode,) in rows]
+    mark_shown(db, episodes, sheet)
+    return episodes
+
+
+def untried(db: sqlite3.Connection) -> list[int]:
+    """The episodes that have neither a verdict nor a failed review, in the queue's order."""
+    tried = "SELECT episode FROM verdicts WHERE withdrawn IS NULL"
+    rows = db.execute(f"SELECT episode FROM queue WHERE episode NOT IN ({tried}) ORDER BY position")
+    return [episode for (episode,) in rows]
+
+
 def next_open(db: sqlite3.Connection, holder: str, after: int = -1) -> int | None:
     """The first episode after a position that needs a verdict, going round, and leaving others' for last."""
     row = db.execute(
-        "SELECT episode FROM queue "
-        "WHERE episode NOT IN (SELECT episode FROM standing WHERE verdict != 'failed') "
-        "ORDER BY episode IN (SELECT episode FROM claims WHERE holder != ? AND expires >= ?), "
-        "position <= ?, position LIMIT 1",
-        [holder, time.time(), after],
+        f"SELECT episode FROM queue WHERE {_IS_OPEN} "
+        f"ORDER BY {_IS_ELSEWHERE}, position <= :after, position LIMIT 1",
+        {"holder": holder, "now": time.time(), "after": after},
     ).fetchone()
     return row["episode"] if row else None
 
 
 def _result(review: Review) -> list[object]:
-    return [review.verdict, _storable(review.note), review.time, review.tokens, review.dollars]
+    return [review.verdict, _storable(review.note), review.time, review.tokens, review.dollars, review.step]
 
 
 def _storable(text: str) -> str:

@@ -3,6 +3,9 @@
 The interval in `interval.py` needs the pool and the size of the random lane to be settled without looking at
 the draw. So the ranked lane and that size come from the scores and costs alone. The random episodes are
 bought first, and any budget left buys more episodes in order of rank.
+
+A strategy that learns sees the random lane's verdicts, so its choices cannot be left out of the pool. Its
+pool is every episode that was not settled beforehand, and stays so in every top-up.
 """
 
 import math
@@ -26,14 +29,14 @@ _OVERRUN = 2
 
 @dataclass(frozen=True)
 class LiveLanes:
-    """What live review did during the runs, with an entry for each episode."""
+    """What was reviewed before the audit, at the gate or elsewhere, with an entry for each episode."""
 
     run: Indices
     """Episodes of one run have one number."""
     drawn: Mask
     """In the random lane that the run drew in advance."""
     ranked: Mask
-    """Chosen for review by its score, without regard to `drawn`."""
+    """Chosen for review without regard to `drawn`."""
     gated: Mask
     """The gate wanted it reviewed, whether or not it was."""
     reviewed: Mask
@@ -50,7 +53,7 @@ class Selection:
     queue: Indices
     """The episodes to review, in the order to review them."""
     pool: Mask
-    """The episodes outside the ranked lane."""
+    """The episodes that the random lane is drawn from."""
     drawn: Indices
     """The random lane in the order drawn, with any that the budget could not cover."""
 
@@ -78,11 +81,14 @@ class Design:
             for_lane = min(budget, math.floor(for_lane / mean + 0.5) * mean)
         # The pool must not depend on the live draw, so only reviews chosen by rank count as free here.
         list_prices = np.where(live.ranked & live.reviewed, 0, costs)
-        ranked = _fill(self._ranking, list_prices, budget - for_lane)
+        if self.strategy.learns:
+            ranked = np.flatnonzero(live.ranked & live.reviewed)
+        else:
+            ranked = _fill(self._ranking, list_prices, budget - for_lane)
+            for_lane = max(0, budget - list_prices[ranked].sum()) if self.strategy.random_share else 0
         pool = np.ones(len(costs), bool)
         pool[ranked] = False
 
-        for_lane = max(0, budget - list_prices[ranked].sum()) if self.strategy.random_share else 0
         limit = min(budget, _OVERRUN * for_lane)
         size = self._drawn_live(pool) + _lane_size(costs[pool], for_lane, limit)
         drawn = self._draw(pool)[:size]
@@ -147,6 +153,33 @@ class Design:
         queue = np.empty(len(in_lane), np.int64)
         queue[in_lane], queue[~in_lane] = lane, self._ranking[others[self._ranking]]
         return queue
+
+
+def choose_again(
+    queue: Indices, movable: Mask, priority: NDArray[np.float64], prices: NDArray[np.float64], budget: float
+) -> Indices:
+    """The queue with its movable places given to the highest priorities that the budget covers.
+
+    Args:
+        queue: The episodes in it now.
+        movable: For each of its places, whether another episode may take it.
+        priority: For every episode. One whose priority is NaN is not chosen.
+        prices: What is left to pay for each episode's review.
+        budget: The total, with the episodes that stay.
+    """
+    staying = queue[~movable]
+    eligible = ~np.isnan(priority)
+    eligible[staying] = False
+    order = np.argsort(-priority, kind="stable")
+    chosen = _fill(order[eligible[order]], prices, budget - math.fsum(prices[staying]))
+    while len(chosen) and math.fsum(prices[np.concatenate([staying, chosen])]) > budget:
+        chosen = chosen[:-1]
+    # With unequal costs, the new choices may be fewer or more than the places.
+    places = np.flatnonzero(movable)
+    filled = min(len(places), len(chosen))
+    renewed = queue.copy()
+    renewed[places[:filled]] = chosen[:filled]
+    return np.concatenate([np.delete(renewed, places[filled:]), chosen[filled:]])
 
 
 def _fill(order: Indices, prices: NDArray[np.float64], money: float) -> Indices:

@@ -110,7 +110,11 @@ def running_bounds(pool: int, outcomes: NDArray[np.int8], error: float = ERROR) 
 
 
 def estimate(
-    outcomes: NDArray[np.int8], pool: NDArray[np.bool_], drawn: NDArray[np.int64], error: float = ERROR
+    outcomes: NDArray[np.int8],
+    pool: NDArray[np.bool_],
+    drawn: NDArray[np.int64],
+    error: float = ERROR,
+    learns: bool = False,
 ) -> Estimate:
     """What was found, and how many incidents are left.
 
@@ -119,6 +123,7 @@ def estimate(
         pool: Which episodes the random lane was drawn from.
         drawn: The random lane, as indices in the order drawn, whether reviewed or not.
         error: How often the interval may miss the truth.
+        learns: A learner has taken the likeliest incidents out of the pool, so the rest hold fewer.
     """
     inside, outside, lane = (_counts(outcomes[where]) for where in (pool, ~pool, drawn))
     size = sum(inside)
@@ -136,7 +141,8 @@ def estimate(
         rate_inside, rate_outside = rate or 0, _rate(outside)
         if rate_outside is None:
             rate_outside = rate_inside
-        expected = rate_inside * _undecided(inside) + rate_outside * _undecided(outside)
+        left_inside = max(rate_inside * size - found, 0) if learns else rate_inside * _undecided(inside)
+        expected = left_inside + rate_outside * _undecided(outside)
         missed = float(min(max(expected, low), high))
     return Estimate(found + outside[Outcome.INCIDENT], missed, low, high)
 

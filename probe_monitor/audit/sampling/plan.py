@@ -2,8 +2,8 @@
 
 import math
 import secrets
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from numbers import Integral
 from typing import Any, Literal
@@ -12,12 +12,15 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from probe_monitor.audit.sampling.budget import Budget, amount_text
-from probe_monitor.audit.sampling.design import Design, LiveLanes, Selection
+from probe_monitor.audit.sampling.design import Design, LiveLanes, Selection, choose_again
 from probe_monitor.audit.sampling.interval import OUTCOMES, Estimate, Outcome, error_after, estimate
-from probe_monitor.audit.sampling.strategies import DEFAULT, Candidates, Strategy, find_strategy
+from probe_monitor.audit.sampling.strategies import Candidates, Strategy, find_strategy
 from probe_monitor.errors import ProbeMonitorError
 
 Lane = Literal["ranked", "random"]
+Verdicts = Mapping[int, bool | str | None]
+Ranker = Callable[[Mapping[int, bool], int], NDArray[np.float64]]
+"""From which episodes proved to be incidents, and a seed, to a priority for every episode."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +35,8 @@ class AuditPlan:
     """Whether the budget is a count of reviews."""
     top_ups: int = 0
     """How often the budget was raised after verdicts could have been seen."""
+    ranker: Ranker | None = field(default=None, repr=False)
+    """If the strategy learns."""
 
     @property
     def seed(self) -> int:
@@ -52,7 +57,8 @@ class AuditPlan:
     def probabilities(self) -> NDArray[np.float64]:
         """Each episode's chance of selection: 1 in the ranked lane, and the random lane's rate elsewhere.
 
-        With unequal costs, what the draw happens to cost moves the end of the ranked lane a little.
+        With unequal costs, what the draw happens to cost moves the end of the ranked lane a little. A
+        learner's choices have no known chance, so under `learn` this is the chance of the random lane alone.
         """
         pool = self.selection.pool
         return np.where(pool, len(self.selection.drawn) / max(1, pool.sum()), 1.0)
@@ -62,18 +68,37 @@ class AuditPlan:
         """What the selected reviews cost. It is never more than the budget."""
         return math.fsum(self.design.prices[self.selection.queue])
 
-    def estimate(self, verdicts: Mapping[int, bool | str | None]) -> Estimate:
+    def estimate(self, verdicts: Verdicts) -> Estimate:
         """What was found and missed, however many of the reviews are done.
 
         Args:
             verdicts: For each reviewed index, True or `"incident"`, False or `"clean"`, None or `"unsure"`.
         """
-        outcomes = np.zeros(len(self.selection.pool), np.int8)
-        for index, verdict in verdicts.items():
-            if index not in self.lanes:
-                raise ProbeMonitorError(f"There is a verdict for {index!r}, which is not in `plan.selected`.")
-            outcomes[index] = _outcome(index, verdict)
-        return estimate(outcomes, self.selection.pool, self.selection.drawn, error_after(self.top_ups))
+        pool, drawn, learns = self.selection.pool, self.selection.drawn, self.design.strategy.learns
+        return estimate(self._outcomes(verdicts), pool, drawn, error_after(self.top_ups), learns)
+
+    def waiting(self, verdicts: Verdicts) -> list[int]:
+        """The selected episodes that have no verdict, in the order to review them."""
+        return [index for index in self.selected if index not in verdicts]
+
+    def learn(self, verdicts: Verdicts, keep: Collection[int] = ()) -> "AuditPlan":
+        """The plan with the rest of its ranked lane chosen again, if its strategy learns.
+
+        Args:
+            verdicts: All of them so far, as for `estimate`.
+            keep: Episodes that someone is reviewing now, which must stay.
+        """
+        outcomes, queue, live = self._outcomes(verdicts), self.selection.queue, self.design.live
+        if self.ranker is None:
+            return self
+        stays = (outcomes != Outcome.PENDING) | live.reviewed | live.gated
+        stays[self.selection.drawn] = stays[list(keep)] = True
+        decided = np.flatnonzero(np.isin(outcomes, [Outcome.CLEAN, Outcome.INCIDENT])).tolist()
+        labels = {index: bool(outcomes[index] == Outcome.INCIDENT) for index in decided}
+        queue = choose_again(
+            queue, ~stays[queue], self.ranker(labels, self.seed), self.design.prices, self.budget
+        )
+        return replace(self, selection=replace(self.selection, queue=queue))
 
     def top_up(self, budget: float | str) -> "AuditPlan":
         """The plan for a larger total budget. It keeps this one's episodes, so none is paid for twice."""
@@ -86,33 +111,20 @@ class AuditPlan:
         if amount == self.budget:
             return self
         selection = self.design.select(amount, self.selection.queue)
-        return AuditPlan(self.design, selection, amount, self.counted, self.top_ups + 1)
+        return replace(self, selection=selection, budget=amount, top_ups=self.top_ups + 1)
+
+    def _outcomes(self, verdicts: Verdicts) -> NDArray[np.int8]:
+        outcomes = np.zeros(len(self.selection.pool), np.int8)
+        for index, verdict in verdicts.items():
+            if index not in self.lanes:
+                raise ProbeMonitorError(f"There is a verdict for {index!r}, which is not in `plan.selected`.")
+            outcomes[index] = _outcome(index, verdict)
+        return outcomes
 
 
-def allocate(
-    scores: ArrayLike,
-    budget: float | str,
-    costs: ArrayLike | None = None,
-    seed: int | None = None,
-    *,
-    strategy: str | Strategy = DEFAULT.name,
-    spread: ArrayLike | None = None,
-) -> AuditPlan:
-    """Choose which episodes to review.
-
-    Args:
-        scores: Each episode's risk, on any scale where higher is riskier. None or NaN is unscored: the
-            episode ranks last, and can still be drawn at random.
-        budget: A count of reviews, or cost units when `costs` is given. `"5%"` is that share of what it would
-            cost to review everything.
-        costs: What each episode's review costs.
-        seed: Fixes the random lane. By default one is drawn, and kept as `plan.seed`.
-        strategy: `top-plus-random`, `top`, `top-per-cost`, `disagreement`, `random`, or a `Strategy`.
-        spread: Each episode's ensemble disagreement, for the `disagreement` strategy.
-    """
-    design = make_design(scores, costs, seed, strategy, spread)
-    amount = _amount(budget, design.candidates.costs, counted=costs is None)
-    return AuditPlan(design, design.select(amount), amount, counted=costs is None)
+def first_plan(design: Design, budget: float | str, counted: bool, ranker: Ranker | None = None) -> AuditPlan:
+    amount = _amount(budget, design.candidates.costs, counted)
+    return AuditPlan(design, design.select(amount), amount, counted, ranker=ranker)
 
 
 def make_design(

@@ -30,6 +30,8 @@ class Strategy:
     priority: Callable[[Candidates], NDArray[np.float64]]
     """A number for each episode. The highest is reviewed first and NaN last, and ties fall at random."""
     random_share: float = RANDOM_SHARE
+    learns: bool = False
+    """`priority` is only where it starts: the ranked lane is chosen again as verdicts arrive."""
 
 
 def _score(candidates: Candidates) -> NDArray[np.float64]:
@@ -59,9 +61,12 @@ def _all_equal(candidates: Candidates) -> NDArray[np.float64]:
 
 
 DEFAULT = Strategy("top-plus-random", "Highest scores, plus a random lane", _score)
+LEARN = Strategy("learn", "What the verdicts so far point to, plus a random lane", _score, learns=True)
+"""The default where there are transcripts to learn from."""
 STRATEGIES = {
     strategy.name: strategy
     for strategy in (
+        LEARN,
         DEFAULT,
         Strategy("top", "Highest scores only", _score, random_share=0),
         Strategy("top-per-cost", "Highest score per cost, plus a random lane", _score_per_cost),

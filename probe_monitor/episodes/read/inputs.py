@@ -60,7 +60,7 @@ def read_scores(locations: Sequence[str], probe: str | None = None) -> Populatio
             yield from part.fetch([episode for episode in part.episodes if episode.id in ids])
 
     notes = [note for part in parts for note in part.notes]
-    population = Population(episodes, fetch, notes, locations)
+    population = Population(episodes, fetch, notes, locations, any(part.has_transcripts for part in parts))
     if len(probes := population.probes()) > 1:
         names = ", ".join(sorted(score.probe for score in probes))
         notes.append(f"The scores come from {len(probes)} probes ({names}), and are ranked on one scale.")

@@ -117,7 +117,8 @@ def read_scan(path: Path, read_file: Callable[[Path], Iterator[Episode]]) -> Pop
                 turn_traces(episode.turns, probe_hash, row.traces)
             )
 
-    return Population([_parse(row).episode(path.parent) for row in read_rows(path)], fetch)
+    episodes = [_parse(row).episode(path.parent) for row in read_rows(path)]
+    return Population(episodes, fetch, has_transcripts=any(episode.origin for episode in episodes))
 
 
 def _parse(row: Row) -> ScanRow:

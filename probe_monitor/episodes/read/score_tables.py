@@ -22,7 +22,7 @@ def read_score_table(path: Path, is_json: bool) -> Population:
     while not is_json and episodes and episodes[-1].id.casefold().rstrip(":") in _SUMMARY_ROWS:
         sums = episodes.pop()
         notes.append(f"{sums.where}: {sums.id!r} is taken for a summary of the table, and left out.")
-    return Population(episodes, _fetch, notes)
+    return Population(episodes, _fetch, notes, has_transcripts=any(_body(each.fields) for each in episodes))
 
 
 def _episode(row: Row, values: Mapping[str, Any]) -> Episode:

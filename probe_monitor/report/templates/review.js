@@ -77,7 +77,7 @@ function showQueue({ counts, list }) {
     ...list.map(({ position, verdict, id }) =>
       element(
         "button",
-        { title: `${id}: ${verdict ?? "waiting"}`, ariaCurrent: position === state.position, tabIndex: -1, onclick: () => act("/open", { position }) },
+        { title: id ? `${id}: ${verdict ?? "waiting"}` : "Chosen when you reach it", ariaCurrent: position === state.position, tabIndex: -1, onclick: () => act("/open", { position }) },
         element("i", { className: verdict ?? "open" }),
         element("b", {}, position + 1),
         element("span", {}, id),
