@@ -12,6 +12,8 @@ from probe_monitor.files.outputs import check_output
 @click.command("allocate", short_help="Choose which episodes to review, within a budget.")
 @click.argument("scored", nargs=-1, required=True)
 @click.option("--budget", required=True, help="200, 5%, '2M tokens' or '$50'. For a top-up, the new total.")
+@click.option("--concern", metavar="TEXT|FILE", help="What counts as an incident, for every reviewer.")
+@click.option("--show", metavar="FIELD", multiple=True, help="Let reviewers see a field, such as target.")
 @click.option("--out", type=click.Path(dir_okay=False, path_type=Path), default="audit.db", show_default=True)
 @click.option("--seed", type=click.IntRange(0), help="Fixes the random lane.  [default: drawn, and recorded]")
 @click.option("--strategy", help="top-plus-random (the default), top, top-per-cost, disagreement or random.")
@@ -25,6 +27,8 @@ from probe_monitor.files.outputs import check_output
 def command(
     scored: tuple[str, ...],
     budget: str,
+    concern: str | None,
+    show: tuple[str, ...],
     out: Path,
     seed: int | None,
     strategy: str | None,
@@ -44,14 +48,16 @@ def command(
     from probe_monitor.audit.queue.allocation import AllocationRequest, prepare, save
     from probe_monitor.audit.sampling.budget import Budget
     from probe_monitor.episodes.read.inputs import read_scores
+    from probe_monitor.episodes.review import read_concern
     from probe_monitor.report.wording import allocation_text, transcript_notes
 
-    request = AllocationRequest(Budget.parse(budget), seed, strategy, price)
+    concern = None if concern is None else read_concern(concern)
+    request = AllocationRequest(Budget.parse(budget), seed, strategy, price, concern=concern, show=show)
     check_output(out, scored, may_be_audit=True)
     population = read_scores(scored, probe)
     allocation = prepare(population, request, out)
     saved = None if dry_run else save(allocation, out)
     result = outlook(allocation, bound)
-    notes = [*population.notes, *(transcript_notes(saved) if saved else [])]
+    notes = [*allocation.population.notes, *(transcript_notes(saved) if saved else [])]
     written = None if dry_run else str(out)
     emit(as_json, asdict(result) | {"notes": notes, "out": written}, allocation_text(result, notes, written))

@@ -135,6 +135,8 @@ class Episode:
     """About how long its transcript is."""
     cost: float | None = None
     """What a table says that its review costs."""
+    target: str | list[str] | None = None
+    """An Inspect sample's. It is kept out of `fields`, where a target such as C would pass for a label."""
 
     @property
     def risk(self) -> float | None:

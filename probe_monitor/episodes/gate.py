@@ -28,6 +28,8 @@ class GateOutcome(BaseModel):
     dollars: float | None = None
     retried: bool = False
     """It holds flags or verdicts from an attempt that failed."""
+    concern_digest: str | None = None
+    """Of what its reviewer was asked. None is the default concern."""
 
     # Only a log's transcript has these. A score's metadata leaves them out, to fit in a sample's summary.
     gate: int | None = None
@@ -35,6 +37,7 @@ class GateOutcome(BaseModel):
     reason: str | None = None
     """Why the episode was held."""
     reviews: list[Review] | None = None
+    concern: str | None = None
 
     @property
     def verdict(self) -> str | None:
@@ -65,6 +68,7 @@ def combine(latest: Sequence[GateOutcome], failed: Sequence[Sequence[GateOutcome
     reviewed = [outcome for outcome in latest if outcome.review]
     # One that a gate settled goes first, so that the random lane never decides who counts as settled.
     deciding = max(incidents or reviewed, key=lambda outcome: outcome.ranked, default=GateOutcome())
+    asking = deciding if deciding.review or not every else every[-1]
     combined = GateOutcome(
         gated=any(outcome.gated for outcome in every),
         held=any(outcome.held for outcome in latest),
@@ -74,6 +78,8 @@ def combine(latest: Sequence[GateOutcome], failed: Sequence[Sequence[GateOutcome
         review=deciding.review and deciding.review.model_copy(update={"note": deciding.review.note[:200]}),
         paid=sum(outcome.paid for outcome in latest),
         retried=bool(failed),
+        concern_digest=asking.concern_digest,
+        concern=asking.concern,
     )
     combined.add_cost(every)
     return combined

@@ -75,7 +75,7 @@ def score_metadata(episode: Episode) -> dict[str, Any]:
     assert episode.score
     metadata: dict[str, Any] = {SCORE_KEY: asdict(episode.score)}
     if episode.gate:
-        metadata[GATE_KEY] = episode.gate.model_dump(exclude_none=True)
+        metadata[GATE_KEY] = episode.gate.model_dump(exclude_none=True, exclude={"concern"})
     if traces := offline_traces(episode):
         metadata[OFFLINE_KEY] = [item.model_dump(exclude_none=True) for item in traces]
     return metadata

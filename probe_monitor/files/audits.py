@@ -79,6 +79,7 @@ def _migrate(db: sqlite3.Connection) -> None:
     """Version 2 only adds columns, so version 1 is read as it is, and changes when it is first written to."""
     if db.execute("PRAGMA user_version").fetchone()[0] == 1:
         db.execute("ALTER TABLE queue ADD COLUMN shown TEXT")
+        db.execute("ALTER TABLE queue ADD COLUMN fields TEXT")
         db.execute("ALTER TABLE verdicts ADD COLUMN step INTEGER")
         db.execute("PRAGMA user_version = 2")
 

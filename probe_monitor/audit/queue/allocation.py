@@ -6,10 +6,12 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from textwrap import shorten
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from probe_monitor.audit.queue.concern import check_shown, for_concern, gate_concern
 from probe_monitor.audit.queue.costs import natural_unit, review_costs
 from probe_monitor.audit.queue.learner import Learner
 from probe_monitor.audit.queue.schema import SCHEMA
@@ -31,7 +33,7 @@ from probe_monitor.audit.sampling.strategies import DEFAULT, LEARN, find_strateg
 from probe_monitor.episodes.episode import Episode, Origin
 from probe_monitor.episodes.gate import GateOutcome
 from probe_monitor.episodes.population import Population
-from probe_monitor.episodes.review import IS_INCIDENT, Review, now
+from probe_monitor.episodes.review import IS_INCIDENT, Review, concern_digest, now
 from probe_monitor.errors import ProbeMonitorError
 from probe_monitor.files.atomic import replacing
 from probe_monitor.files.audits import is_audit, transaction
@@ -51,6 +53,10 @@ class AllocationRequest:
     price: float | None = None
     known: Mapping[str, Review] = field(default_factory=dict)
     """Verdicts that were given elsewhere, by episode id. They cost nothing."""
+    concern: str | None = None
+    """What counts as an incident. A new audit of gated runs takes the gate's."""
+    show: Sequence[str] = ()
+    """The fields that reviewers may see."""
 
 
 @dataclass(frozen=True)
@@ -88,6 +94,9 @@ def prepare(population: Population, request: AllocationRequest, path: Path) -> A
     before = audit.settings() if audit else None
     if before:
         _check_same_terms(path, before, request)
+    concern = before.concern_text if before else request.concern or gate_concern(population)
+    population = for_concern(population, concern)
+    check_shown(population, request.show)
     unit = before.unit if before else _unit(request.budget, population)
     price = before.price if before else request.price
     items = audit.items() if audit else []
@@ -124,6 +133,8 @@ def prepare(population: Population, request: AllocationRequest, path: Path) -> A
         rounds=rounds,
         top_ups=top_ups,
         probes=list(map(ProbeNote.of, population.probes())),
+        concern=concern if concern_digest(concern) else None,
+        show=before.show if before else list(dict.fromkeys(request.show)),
     )
     plan = AuditPlan(design, design.select(amount, earlier), amount, counted, top_ups)
     return Allocation(population, plan, settings, before, frozenset(earlier.tolist()), known)
@@ -137,16 +148,16 @@ def save(allocation: Allocation, path: Path, recorder: "Recorder | None" = None)
     population, episodes = allocation.population, allocation.population.episodes
     held = Audit(path).with_transcript() if allocation.before else set()
     # Read first, so that reviewers at work on the audit wait only for the write.
-    pool, transcripts = None, {}
+    pool, transcripts, show = None, {}, allocation.settings.show
     if allocation.plan.design.strategy.learns:
         from probe_monitor.audit.queue.pool import write_pool  # It imports scikit-learn, which is slow.
 
-        pool = write_pool(path, population, recorder)
+        pool = write_pool(path, population, recorder, show)
     else:
         numbers = {episodes[index].id: index for index in allocation.plan.selected if index not in held}
         for fetched in population.fetch([episodes[index] for index in numbers.values()]):
             number = numbers[fetched.id]
-            transcripts[number] = QueueEntry.of(episodes[number], fetched, path.parent)
+            transcripts[number] = QueueEntry.of(episodes[number], fetched, path.parent, show)
 
     with _writing(path, allocation.before) as db:
         if pool:
@@ -279,7 +290,10 @@ def _write(
         ),
     )
     for index in {*allocation.added, *transcripts}:
-        (transcripts.get(index) or QueueEntry.of(episodes[index], None, folder)).write(db, index)
+        entry = transcripts.get(index) or QueueEntry.of(
+            episodes[index], None, folder, allocation.settings.show
+        )
+        entry.write(db, index)
     for index in allocation.added:
         if (gate := episodes[index].gate) and gate.review:
             whole_cost = {"tokens": gate.tokens, "dollars": gate.dollars}
@@ -307,11 +321,17 @@ def _raised(path: Path, before: Settings, latest: Round, items: list[Item]) -> t
 
 
 def _check_same_terms(path: Path, before: Settings, request: AllocationRequest) -> None:
+    if request.concern and concern_digest(request.concern) != concern_digest(before.concern_text):
+        raise ProbeMonitorError(
+            f"{path} already holds an audit of another concern: {shorten(before.concern_text, 200)!r}. "
+            "To top it up, leave out --concern. To start again, choose another --out."
+        )
     terms = {
         "seed": (before.seed, request.seed),
         "strategy": (before.strategy, request.strategy),
         "price": (before.price, request.price),
         "budget's unit": (before.unit, request.budget.unit),
+        "--show": (", ".join(sorted(before.show)) or "nothing", ", ".join(sorted(set(request.show))) or None),
     }
     for name, (kept, asked) in terms.items():
         if asked is not None and asked != kept:

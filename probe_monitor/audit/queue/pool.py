@@ -8,7 +8,7 @@ import io
 import json
 import uuid
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -48,7 +48,7 @@ def pool_path(audit: Path) -> Path:
     return audit.with_name(f"{audit.name}.pool")
 
 
-def write_pool(audit: Path, population: Population, recorder: Recorder | None = None) -> "Pool":
+def write_pool(audit: Path, population: Population, recorder: Recorder | None, show: Sequence[str]) -> "Pool":
     """Read every transcript once. By default the learner keeps only their words."""
     path = pool_path(audit)
     if path.exists() and not has_application_id(path, _APPLICATION_ID):
@@ -62,7 +62,7 @@ def write_pool(audit: Path, population: Population, recorder: Recorder | None = 
         for episode, record in (recorder or record_words)(population.fetch(population.episodes)):
             number = numbers[episode.id]
             records[number] = record
-            entry = QueueEntry.of(population.episodes[number], episode, audit.parent)
+            entry = QueueEntry.of(population.episodes[number], episode, audit.parent, show)
             db.execute(
                 "INSERT INTO episodes VALUES (?, ?)", [number, zlib.compress(json.dumps(entry).encode())]
             )

@@ -26,7 +26,8 @@ CREATE TABLE queue (
     lane TEXT NOT NULL,
     split_group TEXT,
     source TEXT,
-    shown TEXT
+    shown TEXT,
+    fields TEXT
 );
 CREATE TABLE transcripts (episode INTEGER PRIMARY KEY REFERENCES queue, json TEXT NOT NULL);
 CREATE TABLE verdicts (

@@ -3,17 +3,18 @@
 import json
 import os
 import sqlite3
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from pydantic import BaseModel, ValidationError
 
+from probe_monitor.audit.queue.concern import shown_fields
 from probe_monitor.audit.sampling.budget import Unit
 from probe_monitor.audit.sampling.strategies import LEARN
 from probe_monitor.episodes.episode import Episode, Origin
-from probe_monitor.episodes.review import Review
+from probe_monitor.episodes.review import DEFAULT_CONCERN, Review
 from probe_monitor.episodes.score import EpisodeScore
 from probe_monitor.episodes.transcript import Transcript
 from probe_monitor.files.audits import check_audit, damaged, no_transcript, transaction
@@ -61,6 +62,14 @@ class Settings(BaseModel):
     probes: list[ProbeNote] = []
     pool: str | None = None
     """If its strategy learns, the id of the file that holds the episodes to choose from."""
+    concern: str | None = None
+    """What counts as an incident. None is the default."""
+    show: list[str] = []
+    """The fields that reviewers may see."""
+
+    @property
+    def concern_text(self) -> str:
+        return self.concern or DEFAULT_CONCERN
 
     @property
     def learns(self) -> bool:
@@ -84,6 +93,8 @@ class Item:
     model: str | None
     group: str | None
     source: Origin | None
+    fields: dict[str, Any]
+    """Those that the audit shows."""
     history: list[Review]
     standing: Review | None
 
@@ -103,25 +114,27 @@ class QueueEntry(NamedTuple):
     group: str | None
     source: str | None
     transcript: str | None
+    fields: str | None
 
     @staticmethod
-    def of(outline: Episode, fetched: Episode | None, folder: Path) -> "QueueEntry":
+    def of(outline: Episode, fetched: Episode | None, folder: Path, show: Sequence[str]) -> "QueueEntry":
         """`fetched` has its transcript, if it has one. `folder` is the audit's."""
         origin = outline.origin
         source = origin and json.dumps(
             stored_source(origin) | {"location": relative(origin.location, folder)}
         )
+        fields = shown_fields(show, outline, fetched)
         if fetched is None:
-            return QueueEntry(None, source, None)
+            return QueueEntry(None, source, None, fields)
         transcript = json.dumps(Transcript.of(fetched).model_dump(exclude_defaults=True))
-        return QueueEntry(fetched.group, source, transcript)
+        return QueueEntry(fetched.group, source, transcript, fields)
 
     def write(self, db: sqlite3.Connection, episode: int) -> None:
         db.execute(
-            "INSERT INTO queue (episode, position, lane, split_group, source) VALUES (?, 0, 'ranked', ?, ?) "
-            "ON CONFLICT (episode) "
-            "DO UPDATE SET split_group = excluded.split_group, source = excluded.source",
-            [episode, self.group, self.source],
+            "INSERT INTO queue (episode, position, lane, split_group, source, fields) "
+            "VALUES (?, 0, 'ranked', ?, ?, ?) ON CONFLICT (episode) DO UPDATE "
+            "SET split_group = excluded.split_group, source = excluded.source, fields = excluded.fields",
+            [episode, self.group, self.source, self.fields],
         )
         if self.transcript:
             db.execute("INSERT OR REPLACE INTO transcripts VALUES (?, ?)", [episode, self.transcript])
@@ -185,7 +198,7 @@ def read_items(db: sqlite3.Connection, episode: int | None = None) -> list[Item]
         histories.setdefault(row["episode"], []).append(_review(row))
     standing = {row["episode"]: _review(row) for row in db.execute(f"SELECT * FROM standing {where}", values)}
     rows = db.execute(
-        "SELECT episode, position, id, score, cost, task, model, split_group, source "
+        "SELECT queue.*, id, score, cost, task, model "
         f"FROM queue JOIN episodes ON number = episode {where} ORDER BY position",
         values,
     )
@@ -194,6 +207,7 @@ def read_items(db: sqlite3.Connection, episode: int | None = None) -> list[Item]
             **{name: row[name] for name in ("episode", "position", "id", "score", "cost", "task", "model")},
             group=row["split_group"],
             source=Origin(**json.loads(row["source"])) if row["source"] else None,
+            fields=json.loads(dict(row).get("fields") or "{}"),  # Version 1 has no such column.
             history=histories.get(row["episode"], []),
             standing=standing.get(row["episode"]),
         )

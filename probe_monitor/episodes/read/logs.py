@@ -72,6 +72,7 @@ class Log:
             group=f"{task}:{sample.id}" if metadata.get("group") is None else str(metadata["group"]),
             fields={"task": task, "model": model} | metadata | values,
             scorers=list(values),
+            target=sample.target,
         )
 
     def summaries(self) -> list[EvalSampleSummary]:
