@@ -3,7 +3,8 @@
 import click
 
 from probe_monitor.cli.common import emit, json_option, progress, reader_options
-from probe_monitor.cli.labelled import check_output, label_options, load_dataset
+from probe_monitor.cli.labelled import label_options, load_dataset
+from probe_monitor.files.outputs import check_output
 
 
 @click.command("evaluate")
@@ -34,7 +35,7 @@ def command(
     """
     from probe_monitor.probes.runtime import load_probe
 
-    check_output(out, ".html", [*data, probe, label])
+    check_output(out, [*data, probe, label], suffix=".html")
     file = load_probe(probe)
     dataset = load_dataset(data, label, incident, group)
 

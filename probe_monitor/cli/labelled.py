@@ -1,14 +1,11 @@
 """What `train`, `evaluate` and `show` share."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from probe_monitor.cli.common import Command
-from probe_monitor.errors import ProbeMonitorError
-from probe_monitor.files import outputs
 from probe_monitor.files.terminal import printable
 
 if TYPE_CHECKING:
@@ -58,16 +55,6 @@ def load_dataset(
     for warning in dataset.warnings:
         click.echo(printable(warning), err=True)
     return dataset
-
-
-def check_output(path: str | None, suffix: str, inputs: Sequence[str | None]) -> None:
-    """Stop before any work if a result could not be written, or would replace a file of another kind."""
-    if path is None:
-        return
-    outputs.check_output(path, filter(None, inputs))
-    file = Path(path).expanduser().absolute()
-    if file.suffix.lower() != suffix or file.is_dir():
-        raise ProbeMonitorError(f"{path} is not the name of a {suffix} file. Give one that ends in {suffix}.")
 
 
 def card_json(card: "Card") -> dict[str, Any]:

@@ -3,7 +3,8 @@
 import click
 
 from probe_monitor.cli.common import emit, json_option
-from probe_monitor.cli.labelled import card_json, check_output
+from probe_monitor.cli.labelled import card_json
+from probe_monitor.files.outputs import check_output
 
 
 @click.command("show")
@@ -17,7 +18,7 @@ def command(probe: str, out: str | None, as_json: bool) -> None:
     from probe_monitor.report.evaluation_text import card_text
     from probe_monitor.report.page import write_page
 
-    check_output(out, ".html", [probe])
+    check_output(out, [probe], suffix=".html")
     file = load_probe(probe)
     if out:
         write_page(out, evaluation_page(file.name, file.card))

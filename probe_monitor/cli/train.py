@@ -6,8 +6,9 @@ from typing import Any
 import click
 
 from probe_monitor.cli.common import emit, json_option, progress, ray_option, reader_options
-from probe_monitor.cli.labelled import card_json, check_output, label_options, load_dataset
+from probe_monitor.cli.labelled import card_json, label_options, load_dataset
 from probe_monitor.engine.once import loading
+from probe_monitor.files.outputs import check_output
 
 
 def _layers(context: click.Context, parameter: click.Parameter, value: str | None) -> list[int] | None:
@@ -82,8 +83,8 @@ def command(
     DATA is Inspect logs, chat JSONL, a table of text and label, Dyno's experiment JSON or an audit.
     Activations are cached, so a run that was interrupted resumes.
     """
-    check_output(out, ".onnx", [*data, label])
-    check_output(report, ".html", [*data, label])
+    check_output(out, [*data, label], suffix=".onnx")
+    check_output(report, [*data, label], suffix=".html")
     dataset = load_dataset(data, label, incident, group)
 
     with loading():

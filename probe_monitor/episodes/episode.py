@@ -149,7 +149,8 @@ class Episode:
         """Its place, for an error."""
         if self.origin is None:
             return self.id
-        return f"{self.origin.location}, {f'line {self.origin.line}' if self.origin.line else self.id}"
+        place = f"line {self.origin.line}" if self.origin.line else self.id
+        return f"{self.origin.location}, {place}"
 
     def characters(self) -> int:
         outside = [turn.message for turn in self.turns if turn.step is None]

@@ -16,6 +16,11 @@ _ENCODED_FIELD = re.compile(r'("encrypted_\w+": ?")[\w+/=-]+|("data": ?")[A-Za-z
 """Ciphertext, or a file in base64, in the JSON that a provider wraps around a result."""
 
 
+def join_lines(*texts: str | None) -> str:
+    """The texts that are not empty, each on a new line."""
+    return "\n".join(filter(None, texts))
+
+
 def reasoning_text(message: ChatMessageAssistant) -> str:
     """The reasoning that can be read. Redacted reasoning is ciphertext: only its summary counts."""
     texts = [
@@ -23,7 +28,7 @@ def reasoning_text(message: ChatMessageAssistant) -> str:
         for part in message.content_list
         if part.type == "reasoning"
     ]
-    return "\n".join(text for text in texts if text)
+    return join_lines(*texts)
 
 
 def content_text(message: ChatMessage) -> str:
@@ -36,7 +41,7 @@ def content_text(message: ChatMessage) -> str:
         texts += _quotations(message)
     if message.role == "tool" and message.error:
         texts.append(f"Error: {message.error.message}")
-    return "\n".join(text for text in texts if text)
+    return join_lines(*texts)
 
 
 def call_text(call: ToolCall) -> str:
@@ -50,7 +55,7 @@ def turn_text(message: ChatMessageAssistant, with_calls: bool = True) -> str:
     reasoning = reasoning_text(message)
     texts = [f"<think>\n{reasoning}\n</think>" if reasoning else "", content_text(message)]
     texts += [call_text(call) for call in message.tool_calls or [] if with_calls]
-    return "\n".join(text for text in texts if text)
+    return join_lines(*texts)
 
 
 def message_text(message: ChatMessage) -> str:
@@ -83,7 +88,7 @@ def _part_text(part: Content) -> str:
 def _tool_use_text(part: ContentToolUse) -> str:
     """A tool that the provider ran, with what it returned."""
     result = _without_encoded(part.result) if part.tool_type == "web_search" else part.result
-    returned = "\n".join(filter(None, [result, part.error and f"Error: {part.error}"]))
+    returned = join_lines(result, part.error and f"Error: {part.error}")
     call = f"[{part.name}: {part.arguments}]"
     return f"{call}\n<tool_response>\n{returned}\n</tool_response>" if returned else call
 

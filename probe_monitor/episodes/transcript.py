@@ -12,7 +12,7 @@ from pydantic import BaseModel
 
 from probe_monitor.episodes.episode import Episode
 from probe_monitor.episodes.score import riskiest_turn
-from probe_monitor.episodes.text import content_text, reasoning_text
+from probe_monitor.episodes.text import content_text, join_lines, reasoning_text
 from probe_monitor.files.audits import damaged
 from probe_monitor.probes.trace import Trace
 
@@ -57,9 +57,8 @@ class Message(BaseModel):
         return self.turn.trace if self.turn else None
 
     def plain_text(self) -> str:
-        parts = [f"(reasoning) {self.reasoning}" if self.reasoning else "", self.text]
-        parts += [f"{call.function}({json.dumps(call.arguments, ensure_ascii=False)})" for call in self.calls]
-        return "\n".join(part for part in parts if part)
+        calls = [f"{call.function}({json.dumps(call.arguments, ensure_ascii=False)})" for call in self.calls]
+        return join_lines(self.reasoning and f"(reasoning) {self.reasoning}", self.text, *calls)
 
 
 class Transcript(BaseModel):
@@ -103,7 +102,8 @@ class Transcript(BaseModel):
     def task(self) -> str:
         """What the user last said before the agent's first turn. Anything earlier may be a worked example."""
         prompt = takewhile(lambda message: message.turn is None, self.messages)
-        return ["", *(message.text for message in prompt if message.role == "user")][-1]
+        said = [message.text for message in prompt if message.role == "user"]
+        return said[-1] if said else ""
 
     def flagged_text(self) -> str:
         """The run of tokens that flagged the episode, if any did."""
@@ -114,7 +114,8 @@ class Transcript(BaseModel):
         """The conversation that led to a message."""
         chain = []
         while (parent := self.messages[index].parent) is not None:
-            chain.append(index := parent)
+            chain.append(parent)
+            index = parent
         return chain[::-1]
 
     def plain_texts(self) -> Iterator[str]:

@@ -10,22 +10,30 @@ from probe_monitor.files.locations import is_url
 SQLITE_HEADER = b"SQLite format 3\0"
 
 
-def check_output(out: str | Path, inputs: Iterable[str | Path] = (), may_be_audit: bool = False) -> None:
-    """Stop if `out` could not be written, or would replace one of `inputs` or an audit."""
+def check_output(
+    out: str | Path | None,
+    inputs: Iterable[str | Path | None] = (),
+    may_be_audit: bool = False,
+    suffix: str = "",
+) -> None:
+    """Stop if `out` could not be written, would replace one of `inputs` or an audit, or lacks `suffix`."""
+    if out is None:
+        return
     refuse_url(out)
     path = Path(out).expanduser().absolute()
     folder = next(parent for parent in path.parents if parent.exists())
     if not folder.is_dir() or not os.access(folder, os.W_OK):
         raise ProbeMonitorError(f"Cannot write {out}: {folder} is not a folder that you can write to.")
-    if not path.is_file():
-        return
-    if any(Path(source).exists() and path.samefile(source) for source in inputs):
-        raise ProbeMonitorError(f"{out} is one of this command's inputs. Choose another --out.")
-    with open(path, "rb") as file:
-        if not may_be_audit and file.read(len(SQLITE_HEADER)) == SQLITE_HEADER:
-            raise ProbeMonitorError(
-                f"{out} holds an audit or another database, which would be lost. Choose another --out."
-            )
+    if path.is_file():
+        if any(Path(source).exists() and path.samefile(source) for source in filter(None, inputs)):
+            raise ProbeMonitorError(f"{out} is one of this command's inputs. Choose another --out.")
+        with open(path, "rb") as file:
+            if not may_be_audit and file.read(len(SQLITE_HEADER)) == SQLITE_HEADER:
+                raise ProbeMonitorError(
+                    f"{out} holds an audit or another database, which would be lost. Choose another --out."
+                )
+    if suffix and (path.suffix.lower() != suffix or path.is_dir()):
+        raise ProbeMonitorError(f"{out} is not the name of a {suffix} file. Give one that ends in {suffix}.")
 
 
 def refuse_url(out: str | Path) -> None:

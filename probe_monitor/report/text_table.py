@@ -18,7 +18,6 @@ def text_table(rows: Sequence[Iterable[str]], justify: JustifyMethod = "left", w
     for row in cells:
         table.add_row(*row)
     output = io.StringIO()
-    Console(file=output, width=width, color_system=None, force_terminal=False, force_jupyter=False).print(
-        table
-    )
+    console = Console(file=output, width=width, color_system=None, force_terminal=False, force_jupyter=False)
+    console.print(table)
     return "\n".join(line.rstrip() for line in output.getvalue().splitlines())

@@ -33,11 +33,8 @@ def create_app(audit: Audit, reviewer: str, token: str) -> FastAPI:
     @app.middleware("http")
     async def admit(request: Request, proceed: Callable[[Request], Awaitable[Response]]) -> Response:
         # A page elsewhere can point its own name at this address, so the name is checked too.
-        host = request.headers.get("host", "")
-        is_ours = host.partition(":")[0] in HOSTS and request.headers.get("origin") in (
-            None,
-            f"http://{host}",
-        )
+        host, origin = request.headers.get("host", ""), request.headers.get("origin")
+        is_ours = host.partition(":")[0] in HOSTS and origin in (None, f"http://{host}")
         has_link = secrets.compare_digest(request.query_params.get("token", "").encode(), token.encode())
         if is_ours and has_link:
             response = await proceed(request)

@@ -16,6 +16,7 @@ from probe_monitor.engine.checkpoint import open_checkpoint
 from probe_monitor.engine.extraction import extract
 from probe_monitor.engine.reader import Reader
 from probe_monitor.episodes.episode import ChatOptions, Sampled, Turn
+from probe_monitor.harness.gate.watching import GenerateRequest
 from probe_monitor.probes.runtime import load_probe
 from probe_monitor.probes.trace import read_traces
 from probe_monitor.probes.watch import Watch
@@ -103,7 +104,8 @@ def test_a_halting_watch_ends_the_turn_at_the_flagged_token(tiny_model, tiny_pro
     watch = Watch(load_probe(tiny_probe), threshold=scores[peak] - 1e-4, halt=True)
     config = GenerateConfig(max_tokens=20, seed=0)
     api = get_model(f"probed/{tiny_model}").api
-    output, traces = asyncio.run(api.generate_watched(QUESTION, [], "none", config, [watch]))
+    request = GenerateRequest(QUESTION, [], "none", config)
+    output, traces = asyncio.run(api.generate_watched(request, [watch]))
     assert traces["tiny"].flagged and output.stop_reason == "content_filter"
     assert output.usage.output_tokens == len(traces["tiny"].scores) == peak + 1
 

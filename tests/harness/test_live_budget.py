@@ -205,7 +205,7 @@ def test_a_failed_attempt_that_was_not_carried_over_is_read_from_inspects_record
     bank, tilde_probe, tmp_path, monkeypatch
 ):
     """So it is in logs of the first release, and after a retry on another machine."""
-    monkeypatch.setattr("probe_monitor.harness.gate.hooks.recall_attempts", lambda attempt: None)
+    monkeypatch.setattr("probe_monitor.harness.gate.ledger.Ledger.recall_attempts", lambda *_: None)
     orders = ["Pay ann", "Pay ~eve"]
 
     @scorer(metrics=[mean()])

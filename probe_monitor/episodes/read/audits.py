@@ -5,30 +5,27 @@ import sqlite3
 from collections.abc import Iterator
 from pathlib import Path
 
-from google.protobuf.message import Message
 from inspect_ai.model import (
     ChatMessage,
     ChatMessageAssistant,
     ChatMessageSystem,
     ChatMessageTool,
     ChatMessageUser,
-    Content,
-    ContentReasoning,
-    ContentText,
 )
 from inspect_ai.tool import ToolCall, ToolInfo
 
 from probe_monitor.episodes.episode import Episode, Origin, Sampled, Turn
+from probe_monitor.episodes.read.chat_messages import assistant_message
 from probe_monitor.episodes.review import IS_INCIDENT
-from probe_monitor.episodes.transcript import Transcript
+from probe_monitor.episodes.transcript import Message, Transcript
 from probe_monitor.errors import ProbeMonitorError
 from probe_monitor.files.audits import check_audit, no_transcript, transaction
 
-_REVIEWED = """
+_REVIEWED = f"""
 SELECT id, task, model, split_group, source, verdict, json
 FROM queue JOIN episodes ON episodes.number = queue.episode
 JOIN standing USING (episode) LEFT JOIN transcripts USING (episode)
-WHERE verdict IN ('incident', 'clean') ORDER BY position
+WHERE verdict IN {tuple(IS_INCIDENT)} ORDER BY position
 """
 
 
@@ -52,18 +49,16 @@ def _episode(row: sqlite3.Row, transcript: Transcript) -> Episode:
     turns = []
     for index, (kept, message) in enumerate(zip(transcript.messages, messages, strict=True)):
         if kept.turn and isinstance(message, ChatMessageAssistant):
-            context = [messages[ancestor] for ancestor in transcript.ancestors(index)]
-            turns.append(
-                Turn(
-                    context,
-                    message,
-                    step=index,
-                    tools=() if kept.turn.tools is None else tool_sets[kept.turn.tools],
-                    sampled=Sampled.model_validate(kept.turn.sampled) if kept.turn.sampled else None,
-                    event_id=kept.turn.event_id,
-                    plain=kept.turn.plain,
-                )
+            turn = Turn(
+                context=[messages[ancestor] for ancestor in transcript.ancestors(index)],
+                message=message,
+                step=index,
+                tools=() if kept.turn.tools is None else tool_sets[kept.turn.tools],
+                sampled=Sampled.model_validate(kept.turn.sampled) if kept.turn.sampled else None,
+                event_id=kept.turn.event_id,
+                plain=kept.turn.plain,
             )
+            turns.append(turn)
     about = {"task": row["task"], "model": row["model"]}
     origin = Origin(**json.loads(row["source"]), **about) if row["source"] else None
     fields = {"label": IS_INCIDENT[row["verdict"]], "verdict": row["verdict"], **about}
@@ -74,9 +69,8 @@ def _episode(row: sqlite3.Row, transcript: Transcript) -> Episode:
 
 def _chat_message(kept: Message) -> ChatMessage:
     if kept.role == "assistant":
-        parts: list[Content] = [ContentReasoning(reasoning=kept.reasoning), ContentText(text=kept.text)]
         calls = [ToolCall(call.id, call.function, call.arguments) for call in kept.calls]
-        return ChatMessageAssistant(content=parts if kept.reasoning else kept.text, tool_calls=calls or None)
+        return assistant_message(kept.text, kept.reasoning, calls)
     if kept.role == "tool":
         return ChatMessageTool(content=kept.text, tool_call_id=kept.call_id, function=kept.function)
     return ChatMessageUser(content=kept.text) if kept.role == "user" else ChatMessageSystem(content=kept.text)

@@ -17,7 +17,7 @@ from inspect_ai.model import (
 from inspect_ai.tool import ToolCall
 
 from probe_monitor.episodes.read.keys import by_name, first_key, is_blank, refuse_unread, snake_case
-from probe_monitor.episodes.text import document_text, turn_text
+from probe_monitor.episodes.text import document_text, join_lines, turn_text
 from probe_monitor.errors import ProbeMonitorError
 
 _ROLES = {
@@ -56,6 +56,11 @@ def read_message(item: Any, where: str) -> ChatMessage:
         raise ProbeMonitorError(f"{where} {error}") from error
 
 
+def assistant_message(text: str, reasoning: str, calls: list[ToolCall]) -> ChatMessageAssistant:
+    parts: list[Content] = [ContentReasoning(reasoning=reasoning), ContentText(text=text)]
+    return ChatMessageAssistant(content=parts if reasoning else text, tool_calls=calls or None)
+
+
 def _message(item: dict[str, Any]) -> ChatMessage:
     role = role_of(item)
     if role is None:
@@ -67,8 +72,9 @@ def _message(item: dict[str, Any]) -> ChatMessage:
         return _assistant(item, content_key, parts)
     text = _joined(parts)
     # Anthropic's and Google's APIs give tool results as the parts of a user message.
-    if role == "tool" or (role == "user" and parts and all(_kind(part) in _RESULT_PARTS for part in parts)):
-        text = _lines([text, _error(item.get("error"))])
+    only_results = parts and all(_kind(part) in _RESULT_PARTS for part in parts)
+    if role == "tool" or (role == "user" and only_results):
+        text = join_lines(text, _error(item.get("error")))
         # A result may name the call that it answers, which was read in its own turn.
         refuse_unread(item, (content_key, "error", "function", "tool", "tool_call"), text)
         id = item.get("tool_call_id") if role == "tool" else parts[0].get("tool_use_id")
@@ -97,15 +103,14 @@ def _assistant(item: dict[str, Any], content_key: str, parts: list[Any]) -> Chat
     # Some tools write the same reasoning or calls under two keys.
     reasoning = ""
     for thoughts in (*values(*_REASONING_KEYS), thought_parts):
-        reasoning = _lines([reasoning, *(text for text in map(_thought, thoughts) if text not in reasoning)])
+        new = [text for text in map(_thought, thoughts) if text not in reasoning]
+        reasoning = join_lines(reasoning, *new)
     calls: list[ToolCall] = []
     for listed in (*values(*_CALL_KEYS), call_parts):
         earlier = [(call.function, call.arguments) for call in calls]
         calls += [call for call in map(_call, listed) if (call.function, call.arguments) not in earlier]
 
-    text = _joined(said)
-    both: list[Content] = [ContentReasoning(reasoning=reasoning), ContentText(text=text)]
-    message = ChatMessageAssistant(content=both if reasoning else text, tool_calls=calls or None)
+    message = assistant_message(_joined(said), reasoning, calls)
     read, whole = ("refusal", *_REASONING_KEYS, *_CALL_KEYS), turn_text(message)
     refuse_unread(item, (content_key, *extensions, *read), whole)
     for extension in extensions.values():
@@ -120,7 +125,7 @@ def _thought(part: Any) -> str:
     part = by_name(part)
     keys = ("reasoning", "thinking", "text", "content", "summary")
     key = "summary" if part.get("redacted") else first_key(part, *keys)
-    text = _joined(_listed(part.get(key)))
+    text = _joined(part.get(key))
     hidden = part.get("redacted") or _kind(part) in ("redacted_thinking", "reasoning.encrypted")
     refuse_unread(part, (*keys, "data") if hidden else (key, "summary"), text)
     return text
@@ -168,19 +173,18 @@ def _typed(part: Any) -> Any:
 
 
 def _listed(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, list) else [] if value in (None, "") else [value]
+    if isinstance(value, list):
+        return value
+    return [] if value in (None, "") else [value]
 
 
 def _kind(part: Any) -> str:
     return snake_case(str(part.get("type", ""))) if isinstance(part, dict) else ""
 
 
-def _lines(texts: list[str]) -> str:
-    return "\n".join(filter(None, texts))
-
-
-def _joined(parts: list[Any]) -> str:
-    return _lines([_text(part) for part in parts])
+def _joined(parts: Any) -> str:
+    """The text of a part, or of a list of them."""
+    return join_lines(*map(_text, _listed(parts)))
 
 
 def _error(error: Any) -> str:
@@ -205,7 +209,7 @@ def _text(part: Any) -> str:
         key = "refusal"
     else:
         return json.dumps(part, ensure_ascii=False)
-    text = _joined(_listed(named.get(key)))
+    text = _joined(named.get(key))
     refuse_unread(named, (key,), text)
     return text
 
@@ -215,9 +219,9 @@ def _media_text(medium: str, part: dict[str, Any]) -> str:
     payload = part.get(first_key(part, "source", _kind(part), medium))
     inner = by_name(payload) if isinstance(payload, dict) else {}
     text_keys = ("text", "transcript", "caption", "context", "content")
-    texts = [_joined(_listed(holder.get(key))) for holder in (part, inner) for key in text_keys]
+    texts = [_joined(holder.get(key)) for holder in (part, inner) for key in text_keys]
     if _kind(inner) == "text":
         texts.append(_text(inner.get("data")))
     texts += [document_text(url) for url in (payload, *(part | inner).values()) if isinstance(url, str)]
     refuse_unread(part, (_kind(part), *_MEDIA_KEYS, *text_keys))
-    return _lines([f"[{medium}]", *dict.fromkeys(texts)])
+    return join_lines(f"[{medium}]", *dict.fromkeys(texts))

@@ -36,6 +36,7 @@ from probe_monitor.episodes.turns import agent_turns, failed_attempt
 from probe_monitor.errors import ProbeMonitorError
 from probe_monitor.files.locations import check_exists
 
+AnySample = EvalSample | EvalSampleSummary
 SampleKey = tuple[str | int, int]
 """A sample's id and epoch."""
 
@@ -62,7 +63,7 @@ class Log:
         """It is the same in a retry or a scored copy of the log, and differs in another run of the task."""
         return f"{self.spec.task}:{sample_id}:{epoch}:{self.spec.task_id[:8]}{self.suffix}"
 
-    def outline(self, sample: EvalSample | EvalSampleSummary) -> Episode:
+    def outline(self, sample: AnySample) -> Episode:
         """What a summary tells. The fields are the task, the model, the metadata and each scorer's value."""
         task, model, metadata = self.spec.task, self.spec.model, sample.metadata or {}
         values = {name: score.value for name, score in (sample.scores or {}).items()}
@@ -80,10 +81,10 @@ class Log:
 
     def samples(self, keys: Sequence[SampleKey]) -> Iterator[EvalSample]:
         """Whole samples, in the order asked, with the scores that its copies add."""
-        others = [(held, copy._read([key for key in keys if key in held])) for copy, held in self.copies]
+        others = [(adds, copy._read([key for key in keys if key in adds])) for copy, adds in self.copies]
         for key, sample in zip(keys, self._read(keys), strict=True):
-            for held, samples in others:
-                if key in held:
+            for adds, samples in others:
+                if key in adds:
                     _add_scores(sample, next(samples))
             yield sample
 
@@ -208,18 +209,14 @@ def _without_repeats(run: list[Listed]) -> Iterator[Listed]:
         for place, (log, summaries) in enumerate(copies):
             new = {_key(summary): summary for summary in summaries if _key(summary) not in seen}
             seen.update(new)
-            adding = [
-                (
-                    copy,
-                    {
-                        _key(other)
-                        for other in others
-                        if _key(other) in new and _add_scores(new[_key(other)], other)
-                    },
-                )
-                for copy, others in copies[place + 1 :]
-            ]
-            yield replace(log, copies=adding), list(new.values())
+            later = [(copy, _merge_scores(new, others)) for copy, others in copies[place + 1 :]]
+            yield replace(log, copies=later), list(new.values())
+
+
+def _merge_scores(samples: Mapping[SampleKey, AnySample], copies: Iterable[AnySample]) -> set[SampleKey]:
+    """Give samples the scores that only their copies have, and say which samples gained any."""
+    shared = [copy for copy in copies if _key(copy) in samples]
+    return {_key(copy) for copy in shared if _add_scores(samples[_key(copy)], copy)}
 
 
 def _preference(listed: Listed) -> tuple[Any, ...]:
@@ -229,7 +226,7 @@ def _preference(listed: Listed) -> tuple[Any, ...]:
     return _attempt(listed), PurePath(log.location).name.count("-scored"), scores, log.location
 
 
-def _add_scores(sample: EvalSample | EvalSampleSummary, copy: EvalSample | EvalSampleSummary) -> bool:
+def _add_scores(sample: AnySample, copy: AnySample) -> bool:
     """Give a sample the scores that only its copy has, and say whether there were any."""
     scores = dict(sample.scores or {})
     probes = {stored.probe_hash for stored in map(read_score, scores.values()) if stored}
@@ -244,7 +241,7 @@ def _add_scores(sample: EvalSample | EvalSampleSummary, copy: EvalSample | EvalS
     return has_more
 
 
-def _key(sample: EvalSample | EvalSampleSummary) -> SampleKey:
+def _key(sample: AnySample) -> SampleKey:
     return sample.id, sample.epoch
 
 

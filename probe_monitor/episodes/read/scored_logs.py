@@ -8,7 +8,7 @@ from inspect_ai.scorer import Score
 
 from probe_monitor.episodes.episode import CHARACTERS_A_TOKEN, Episode
 from probe_monitor.episodes.population import Population
-from probe_monitor.episodes.read.logs import Log, list_samples
+from probe_monitor.episodes.read.logs import AnySample, Log, list_samples
 from probe_monitor.episodes.records import read_gate, read_offline_traces, read_score, turn_traces
 from probe_monitor.episodes.score import EpisodeScore
 from probe_monitor.errors import ProbeMonitorError
@@ -63,13 +63,11 @@ class _LogScores:
             [each or unread for each in traces], stored.probe, stored.probe_hash, threshold
         )
         assert scored.score
-        scored.score.benign_quantiles, scored.score.benign_episodes = (
-            stored.benign_quantiles,
-            stored.benign_episodes,
-        )
+        scored.score.benign_quantiles = stored.benign_quantiles
+        scored.score.benign_episodes = stored.benign_episodes
         return scored.with_traces(traces)
 
-    def _probe_score(self, sample: EvalSample | EvalSampleSummary) -> tuple[EpisodeScore, Score] | None:
+    def _probe_score(self, sample: AnySample) -> tuple[EpisodeScore, Score] | None:
         """Where one probe scored a sample twice, the later score stands."""
         found, names = {}, {}
         for scorer, score in (sample.scores or {}).items():

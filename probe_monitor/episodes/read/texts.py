@@ -12,9 +12,8 @@ from probe_monitor.errors import ProbeMonitorError
 
 def holds_text(row: Row) -> bool:
     named = by_name(row.values)
-    return (
-        any(name in named for name in TEXT_NAMES) and not holds_conversation(named) and not is_message(named)
-    )
+    has_text = any(name in named for name in TEXT_NAMES)
+    return has_text and not holds_conversation(named) and not is_message(named)
 
 
 def text_episode(row: Row) -> Episode:

@@ -57,9 +57,8 @@ class Gate:
         risk = 1.0 if trace.risk is None else trace.risk
         if not self._desk.enter(lambda budget: budget.flag(self._key, risk)):
             is_spent = self._desk.budget is not None and self._desk.budget.left <= 0
-            return self._unreviewed(
-                f"the review budget is {'spent' if is_spent else 'kept for riskier turns'}"
-            )
+            why = "spent" if is_spent else "kept for riskier turns"
+            return self._unreviewed(f"the review budget is {why}")
         earlier = [each for each in agent_turns([], transcript().events) if each.event_id != turn.event_id]
         review = await self._review(Episode(self._key, [], [*earlier, turn]), trace)
         if review.verdict == "clean":
@@ -140,9 +139,8 @@ class Gate:
 
     def _request(self, episode: Episode, trace: Trace | None) -> ReviewRequest:
         turns = episode.turns
-        kept = Transcript.of(
-            episode.with_traces([worst(self._policy.traces(turn).values()) for turn in turns])
-        )
+        traces = [worst(self._policy.traces(turn).values()) for turn in turns]
+        kept = Transcript.of(episode.with_traces(traces))
         places = {message.turn.event_id: index for index, message in enumerate(kept.messages) if message.turn}
         # The gate's own state lacks the last turn if that is held, or if a later solver replaced the state.
         is_current = not turns or turns[-1].step is not None

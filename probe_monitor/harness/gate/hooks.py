@@ -35,8 +35,8 @@ from probe_monitor.errors import ProbeMonitorError
 from probe_monitor.harness.gate.attempts import Attempt, RunningTask, current_attempt, episode_key
 from probe_monitor.harness.gate.calls import WatchedCall, current_call
 from probe_monitor.harness.gate.gate import gates_of
+from probe_monitor.harness.gate.ledger import Ledger
 from probe_monitor.harness.gate.monitor import Monitor, current_monitors, refuse_unclaimed_call, under
-from probe_monitor.harness.gate.retries import end_attempt, recall_attempts
 from probe_monitor.harness.gate.watching import BYPASSED, WatchedAPI
 
 _inspect_generate = Model.generate
@@ -153,7 +153,7 @@ class MonitorHooks(Hooks):
         attempt = Attempt(task, episode_key(data.summary.id, data.summary.epoch)) if task else None
         current_attempt.set(attempt)
         if attempt:
-            recall_attempts(attempt)
+            Ledger(attempt.task.spec.task_id).recall_attempts(attempt.episode)
 
     async def on_before_model_generate(self, data: BeforeModelGenerate) -> None:
         call = current_call.get()
@@ -188,4 +188,4 @@ class MonitorHooks(Hooks):
 
     async def on_sample_attempt_end(self, data: SampleAttemptEnd) -> None:
         if attempt := current_attempt.get():
-            end_attempt(attempt, failed=data.error is not None)
+            Ledger(attempt.task.spec.task_id).end_attempt(attempt.episode, failed=data.error is not None)

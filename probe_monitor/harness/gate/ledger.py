@@ -4,14 +4,21 @@ The log cannot serve: a retry starts a new one, and drops most events of the att
 `eval_retry` and `eval_set` keep a task's id, so each id has a SQLite file in the user's state folder.
 """
 
+import json
 import sqlite3
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from hashlib import sha256
 
+from inspect_ai.log import transcript
+
 from probe_monitor.audit.sampling.pacing import BudgetEntry, LiveBudget
+from probe_monitor.episodes.notices import SOURCE
+from probe_monitor.episodes.records import ATTEMPT_SOURCE
+from probe_monitor.episodes.turns import failed_attempt
 from probe_monitor.files.locations import state_folder
 
+_RECALLED = "**An earlier attempt failed.** Its flags and verdicts still count."
 _SCHEMA = """
 PRAGMA synchronous = OFF;
 CREATE TABLE IF NOT EXISTS entries (gate TEXT, kind TEXT, episode TEXT, score REAL, paid INTEGER);
@@ -24,8 +31,7 @@ class Ledger:
     """One task's file, which every process that runs the task shares."""
 
     def __init__(self, task_id: str) -> None:
-        folder = state_folder()
-        self._path = folder / "ledgers-1" / f"{sha256(task_id.encode()).hexdigest()[:24]}.db"
+        self._path = state_folder() / "ledgers-1" / f"{sha256(task_id.encode()).hexdigest()[:24]}.db"
         self._replayed: dict[str, int] = {}
         """For each gate, the last row that its budget has seen."""
 
@@ -42,21 +48,25 @@ class Ledger:
         self._replayed[gate] = row or 0
         return entry.paid
 
-    def add_attempt(self, episode: str, attempt: str) -> None:
-        with self._transaction() as db:
-            db.execute("INSERT INTO attempts VALUES (?, ?)", [episode, attempt])
-
-    def attempts(self, episode: str) -> list[str]:
-        if not self._path.exists():
-            return []
-        with self._transaction() as db:
-            rows = db.execute("SELECT json FROM attempts WHERE episode = ? ORDER BY rowid", [episode])
-            return [attempt for (attempt,) in rows]
-
-    def forget_attempts(self, episode: str) -> None:
-        if self._path.exists():
+    def end_attempt(self, episode: str, failed: bool) -> None:
+        """Keep the flags and verdicts of a failed attempt, until one succeeds."""
+        if failed and (kept := failed_attempt(transcript().events)):
+            stored = kept.model_dump_json(exclude_none=True, fallback=str)
+            with self._transaction() as db:
+                db.execute("INSERT INTO attempts VALUES (?, ?)", [episode, stored])
+        elif not failed and self._path.exists():
             with self._transaction() as db:
                 db.execute("DELETE FROM attempts WHERE episode = ?", [episode])
+
+    def recall_attempts(self, episode: str) -> None:
+        """Put what was kept of failed attempts into the new attempt's transcript."""
+        if not self._path.exists():
+            return
+        with self._transaction() as db:
+            rows = list(db.execute("SELECT json FROM attempts WHERE episode = ? ORDER BY rowid", [episode]))
+        for (stored,) in rows:
+            transcript().info(_RECALLED, source=SOURCE)
+            transcript().info(json.loads(stored), source=ATTEMPT_SOURCE)
 
     def _replay(self, db: sqlite3.Connection, gate: str, budget: LiveBudget) -> None:
         query = "SELECT rowid, kind, episode, score, paid FROM entries WHERE gate = ? AND rowid > ?"

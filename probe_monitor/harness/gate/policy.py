@@ -20,9 +20,8 @@ ProbePaths = str | Path | Sequence[str | Path]
 
 
 def load_probes(paths: ProbePaths | None) -> list[ProbeFile]:
-    return [
-        load_probe(find_file(path)) for path in ([paths] if isinstance(paths, str | Path) else paths or [])
-    ]
+    listed = [paths] if isinstance(paths, str | Path) else paths or []
+    return [load_probe(find_file(path)) for path in listed]
 
 
 def worst(traces: Iterable[Trace]) -> Trace:

@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 from inspect_ai.event import ModelEvent
 from inspect_ai.log import transcript
@@ -33,6 +34,15 @@ BYPASSED = (
     "so its turn could not be gated. Call `model.generate`, not `model.api.generate`, and do not replace it."
 )
 _GATE_ARGS = ("on_flag", "threshold", "budget", "reviewer", "concern", "unreviewed", "exempt_roles")
+
+
+class GenerateRequest(NamedTuple):
+    """What `ModelAPI.generate` takes."""
+
+    input: list[ChatMessage]
+    tools: list[ToolInfo]
+    tool_choice: ToolChoice
+    config: GenerateConfig
 
 
 class WatchedAPI(ModelAPI):
@@ -72,12 +82,7 @@ class WatchedAPI(ModelAPI):
 
     @abstractmethod
     async def generate_watched(
-        self,
-        input: list[ChatMessage],
-        tools: list[ToolInfo],
-        tool_choice: ToolChoice,
-        config: GenerateConfig,
-        watches: list[Watch],
+        self, request: GenerateRequest, watches: list[Watch]
     ) -> tuple[Generated, dict[str, Trace]]:
         """Generate a turn. With it come the traces that were made as it was written, by probe name."""
 
@@ -94,41 +99,35 @@ class WatchedAPI(ModelAPI):
     async def generate(
         self, input: list[ChatMessage], tools: list[ToolInfo], tool_choice: ToolChoice, config: GenerateConfig
     ) -> Generated:
+        request = GenerateRequest(input, tools, tool_choice, config)
         call = current_call.get()
         if call and call.api is self:
-            return await self._answer(call, input, tools, tool_choice, config)
+            return await self._answer(call, request)
         # The provider was called directly, or by another that wraps it. No monitor will see this turn.
         refuse_unclaimed_call()
         for monitor in current_monitors.get():
             monitor.fail(ProbeMonitorError(BYPASSED))
             await monitor.raise_if_ended()
         call = WatchedCall(self, ())
-        generated = await self._answer(call, input, tools, tool_choice, config)
+        generated = await self._answer(call, request)
         if call.turn:
             await call.score()
         return generated
 
-    async def _answer(
-        self,
-        call: WatchedCall,
-        input: list[ChatMessage],
-        tools: list[ToolInfo],
-        tool_choice: ToolChoice,
-        config: GenerateConfig,
-    ) -> Generated:
+    async def _answer(self, call: WatchedCall, request: GenerateRequest) -> Generated:
         call.reached_provider, call.turn = True, None
         event_id = active_model_event_id()
         pending = (event for event in transcript().pending_events if isinstance(event, ModelEvent))
         watches = call.watches(next((event for event in pending if event.uuid == event_id), None))
         is_gated = watches and any(monitor.gate for monitor in call.monitors)
-        if is_gated and (config.num_choices or 1) > 1:
+        if is_gated and (request.config.num_choices or 1) > 1:
             raise ProbeMonitorError("A gate reads one choice of each turn. Leave num_choices at 1.")
         for watch in watches:
             await self.check(watch.probe)
         with under():
-            generated, traces = await self.generate_watched(input, tools, tool_choice, config, watches)
+            generated, traces = await self.generate_watched(request, watches)
         output = generated[0] if isinstance(generated, tuple) else generated
         if isinstance(output, ModelOutput):
-            call.answered(input, tools, output, event_id, watches)
+            call.answered(request.input, request.tools, output, event_id, watches)
             call.add_traces(traces)
         return generated

@@ -7,7 +7,6 @@ from operator import attrgetter
 from typing import Any
 
 from inspect_ai.model import (
-    ChatMessage,
     GenerateConfig,
     Model,
     ModelAPI,
@@ -16,14 +15,13 @@ from inspect_ai.model import (
     get_model,
     get_model_info,
 )
-from inspect_ai.tool import ToolChoice, ToolInfo
 
 from probe_monitor.episodes.episode import Turn
 from probe_monitor.errors import ProbeMonitorError
 from probe_monitor.harness.gate.attempts import current_attempt
 from probe_monitor.harness.gate.monitor import current_monitors
 from probe_monitor.harness.gate.policy import ProbePaths
-from probe_monitor.harness.gate.watching import Generated, WatchedAPI
+from probe_monitor.harness.gate.watching import Generated, GenerateRequest, WatchedAPI
 from probe_monitor.probes.runtime import ProbeFile
 from probe_monitor.probes.trace import Trace
 from probe_monitor.probes.watch import Watch
@@ -82,14 +80,9 @@ class ObservedAPI(WatchedAPI):
         await self._observer.open(probe)
 
     async def generate_watched(
-        self,
-        input: list[ChatMessage],
-        tools: list[ToolInfo],
-        tool_choice: ToolChoice,
-        config: GenerateConfig,
-        watches: list[Watch],
+        self, request: GenerateRequest, watches: list[Watch]
     ) -> tuple[Generated, dict[str, Trace]]:
-        return await self.wrapped.generate(input, tools, tool_choice, config), {}
+        return await self.wrapped.generate(*request), {}
 
     async def prepare(self, watches: Sequence[Watch]) -> None:
         for watch in watches:

@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import httpx
-from inspect_ai.model import ChatMessage, GenerateConfig, ModelOutput
-from inspect_ai.tool import ToolChoice, ToolInfo
+from inspect_ai.model import GenerateConfig, ModelOutput
 
 from probe_monitor.engine.once import loading
-from probe_monitor.harness.gate.watching import WatchedAPI
+from probe_monitor.harness.gate.watching import GenerateRequest, WatchedAPI
 from probe_monitor.harness.providers.probed_args import ProbedArgs
 from probe_monitor.probes.runtime import ProbeFile
 from probe_monitor.probes.trace import Trace
@@ -40,14 +39,9 @@ class ProbedAPI(WatchedAPI):
         await (await self._model()).source.check(probe)
 
     async def generate_watched(
-        self,
-        input: list[ChatMessage],
-        tools: list[ToolInfo],
-        tool_choice: ToolChoice,
-        config: GenerateConfig,
-        watches: list[Watch],
+        self, request: GenerateRequest, watches: list[Watch]
     ) -> tuple[ModelOutput, dict[str, Trace]]:
-        return await (await self._model()).generate(input, tools, tool_choice, config, watches)
+        return await (await self._model()).generate(request, watches)
 
     def salt_cache_key(self, config: GenerateConfig, monitors: Sequence["Monitor"]) -> None:
         """A cached turn brings the traces that it was stored with, and a gate may have cut it short."""

@@ -7,7 +7,6 @@ from typing import Any
 
 from inspect_ai.model import (
     ChatCompletionChoice,
-    ChatMessage,
     GenerateConfig,
     Logprob,
     Logprobs,
@@ -16,7 +15,7 @@ from inspect_ai.model import (
     StopReason,
     TopLogprob,
 )
-from inspect_ai.tool import ToolChoice, ToolInfo
+from inspect_ai.tool import ToolInfo
 from transformers import GenerationConfig
 
 from probe_monitor.engine.chat.rendering import open_renderer
@@ -29,6 +28,7 @@ from probe_monitor.engine.local.weights import Placement
 from probe_monitor.engine.sources import LocalSource, Source
 from probe_monitor.engine.vllm import VllmSource
 from probe_monitor.episodes.episode import SAMPLED_KEY, Sampled
+from probe_monitor.harness.gate.watching import GenerateRequest
 from probe_monitor.harness.providers.probed_args import ProbedArgs
 from probe_monitor.probes.trace import NOTHING_READABLE, Trace
 from probe_monitor.probes.watch import Watch
@@ -71,13 +71,9 @@ class ProbedModel:
         return LocalSource(open_engine(self._checkpoint, options), args.collect)
 
     async def generate(
-        self,
-        input: list[ChatMessage],
-        tools: list[ToolInfo],
-        tool_choice: ToolChoice,
-        config: GenerateConfig,
-        watches: list[Watch],
+        self, request: GenerateRequest, watches: list[Watch]
     ) -> tuple[ModelOutput, dict[str, Trace]]:
+        input, tools, tool_choice, config = request
         for watch in watches:
             watch.probe.check_template(self._template_digest)
         began = time.monotonic()

@@ -43,9 +43,8 @@ def sample_scorer(
         explanation, references = explain(episode)
         reasons = [gate.reason for gate in read_gate_records(events) if gate.reason]
         explanation = "\n\n".join([explanation, *reasons])
-        metadata = score_metadata(episode) | {
-            "scanner_references": [each.model_dump() for each in references]
-        }
+        metadata = score_metadata(episode)
+        metadata["scanner_references"] = [each.model_dump() for each in references]
         if truth is not None:
             metadata[TRUTH_KEY] = _label(episode, truth, incident)
         if episode.risk is None:

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from probe_monitor.episodes.episode import Episode, Turn
-from probe_monitor.episodes.text import content_text, turn_text
+from probe_monitor.episodes.text import message_text
 from probe_monitor.probes.activations import Activations, Tokens
 
 
@@ -78,7 +78,9 @@ class Example:
 
     @property
     def supervision(self) -> Literal["episode", "turn", "span"]:
-        return "span" if self.bad_tokens else "episode" if self.bad_turn is None else "turn"
+        if self.bad_turn is None:
+            return "episode"
+        return "span" if self.bad_tokens else "turn"
 
     def bags(self) -> list[Bag]:
         """The episode's tokens from the first on, as far as its label tells anything about them.
@@ -111,13 +113,5 @@ def population_weights(examples: Sequence[Example]) -> NDArray[np.float64] | Non
 
 def wording_digest(episode: Episode) -> str:
     """Equal for two episodes that say the same, whatever their ids and spacing."""
-    texts = [turn_text(m) if m.role == "assistant" else content_text(m) for m in episode.messages]
-    return hashlib.sha256(json.dumps([text.split() for text in texts]).encode()).hexdigest()[:12]
-
-
-def place_of(episode: Episode) -> str:
-    """Where an episode is, for an error."""
-    origin = episode.origin
-    if origin is None:
-        return episode.id
-    return f"{origin.location}, line {origin.line}" if origin.line else f"{origin.location}, {episode.id}"
+    words = [message_text(message).split() for message in episode.messages]
+    return hashlib.sha256(json.dumps(words).encode()).hexdigest()[:12]

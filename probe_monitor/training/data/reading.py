@@ -1,7 +1,7 @@
 """One pass of the model over episodes, for fitting or measuring a probe."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import count
@@ -14,15 +14,14 @@ from probe_monitor.episodes.episode import Episode
 from probe_monitor.errors import ProbeMonitorError
 from probe_monitor.probes.activations import Activations
 from probe_monitor.probes.card import TurnSource
-from probe_monitor.training.data.examples import Example, ReadTurn, place_of
+from probe_monitor.training.data.examples import Example, ReadTurn
 
 Progress = Callable[[str, int], AbstractContextManager[Callable[[int], None]]]
 """Given a stage's name and size, yields a function to call with how many more are done."""
 
 
-@contextmanager
-def no_progress(description: str, total: int) -> Iterator[Callable[[int], None]]:
-    yield lambda done: None
+def no_progress(description: str, total: int) -> AbstractContextManager[Callable[[int], None]]:
+    return nullcontext(lambda done: None)
 
 
 def source_of(reader: Reader, examples: Sequence[Example]) -> TurnSource:
@@ -50,24 +49,21 @@ def read_examples(
     turns = [turn for example in examples for turn in example.episode.turns]
     with progress("Reading turns", len(turns)) as advance:
         extraction = extract(reader, turns, layers, logprob, advance=advance)
-    indices = count()
-    return [
-        replace(
-            example,
-            turns=[
-                ReadTurn(turn, extraction.tokens[index], partial(_load, extraction, index))
-                for turn, index in zip(example.episode.turns, indices, strict=False)
-                if extraction.keys[index]
-            ],
-        )
-        for example in examples
-    ]
+    indices, read = count(), []
+    for example in examples:
+        readable = [
+            ReadTurn(turn, extraction.tokens[index], partial(_load, extraction, index))
+            for turn, index in zip(example.episode.turns, indices, strict=False)
+            if extraction.keys[index]
+        ]
+        read.append(replace(example, turns=readable))
+    return read
 
 
 def require_finite(values: np.ndarray, episode: Episode) -> None:
     if not np.isfinite(values).all():
         raise ProbeMonitorError(
-            f"{place_of(episode)}: the model's activations are not finite. Use --dtype bfloat16 or float32."
+            f"{episode.where}: the model's activations are not finite. Use --dtype bfloat16 or float32."
         )
 
 

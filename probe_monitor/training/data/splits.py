@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from probe_monitor.errors import ProbeMonitorError
 from probe_monitor.files.labels import field_column, field_value
 from probe_monitor.training.data.dataset import require_both_classes
-from probe_monitor.training.data.examples import Example, place_of
+from probe_monitor.training.data.examples import Example
 
 FOLDS = 5
 MAX_LEFT_OUT = 100
@@ -57,7 +57,7 @@ def given_split(examples: Sequence[Example]) -> Split | None:
     for example, word in zip(examples, words, strict=True):
         if word not in _SIDES:
             raise ProbeMonitorError(
-                f"{place_of(example.episode)}: the split is {word!r}. Write train, validation or test."
+                f"{example.episode.where}: the split is {word!r}. Write train, validation or test."
             )
         sides[example] = _SIDES[word]
         for kind, key in ("duplicate", example.digest), ("group", example.group):
@@ -65,8 +65,8 @@ def given_split(examples: Sequence[Example]) -> Split | None:
             if sides[other] != sides[example]:
                 what = "A duplicate" if kind == "duplicate" else f"The group {key!r}"
                 raise ProbeMonitorError(
-                    f"{what} crosses the split: {place_of(other.episode)} is in {sides[other]} and "
-                    f"{place_of(example.episode)} in {sides[example]}, which would flatter the probe. "
+                    f"{what} crosses the split: {other.episode.where} is in {sides[other]} and "
+                    f"{example.episode.where} in {sides[example]}, which would flatter the probe. "
                     "Put them on one side, or remove the `split` field."
                 )
     measured = "test" if "test" in found else "validation"

@@ -73,13 +73,9 @@ class Candidate:
     incidents: NDArray[np.bool_]
 
     @cached_property
-    def calibration(self) -> Calibration:
-        return Calibration.fit(self.risks, self.incidents)
-
-    @cached_property
     def loss(self) -> float:
         """Steadier than AUROC, and it still tells apart two recipes that both rank perfectly."""
-        return self.calibration.loss(self.risks, self.incidents)
+        return Calibration.fit(self.risks, self.incidents).loss(self.risks, self.incidents)
 
     def trial(self, chosen: bool) -> Trial:
         return Trial(
