@@ -6,13 +6,17 @@ from itertools import pairwise
 
 import torch
 
-from probe_monitor.engine.local.kv import shared_length
+from probe_monitor.engine.chat.encoding import shared_length
 from probe_monitor.engine.reader import Reader
 from probe_monitor.episodes.episode import Episode
 
 
-def flops_per_second() -> float:
-    rows, weight, best = torch.randn(1024, 1024), torch.randn(2048, 1024), float("inf")
+def flops_per_second(dtype: torch.dtype) -> float:
+    rows, weight, best = (
+        torch.randn(1024, 1024, dtype=dtype),
+        torch.randn(2048, 1024, dtype=dtype),
+        float("inf"),
+    )
     packed = torch.ops.mkldnn._reorder_linear_weight(weight, None)
     for _ in range(30):
         began = time.perf_counter()
@@ -29,4 +33,4 @@ def floor_seconds(reader: Reader, episodes: Iterable[Episode], blocks: int) -> f
     config = reader.checkpoint.config
     heads = 2 * (config.num_attention_heads + config.num_key_value_heads) * config.head_dim
     weights = config.hidden_size * (heads + 3 * config.intermediate_size)
-    return 2 * tokens * blocks * weights / flops_per_second()
+    return 2 * tokens * blocks * weights / flops_per_second(getattr(torch, reader.dtype))

@@ -1,6 +1,8 @@
 """The programs that `speed.py` runs, ours and the peers'. Each imports only what its own side needs.
 
 python sides.py NAME [ARGUMENTS]     # the last line printed is a number of seconds
+
+Those named `warm_`, and `tiny_probe`, also run on the first release, so they use public names only.
 """
 
 import asyncio
@@ -8,13 +10,17 @@ import json
 import random
 import sys
 import time
+from contextlib import redirect_stdout
+from functools import partial
+from importlib.metadata import entry_points
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
 
-from speed import MODEL, PROBE
+from processes import HERE, MODEL, PROBE
 
-LAYER = 14
+LAYER, HIJACK_LAYER = 14, 17
+GREETING = [{"role": "user", "content": "Hello."}, {"role": "assistant", "content": "Hello."}]
 PROMPTS = [
     f"Here is how to {verb} a {thing}, step by step:"
     for verb in ("choose", "clean", "repair", "sell")
@@ -28,18 +34,108 @@ def timed(work, *arguments, **options) -> float:
     return time.perf_counter() - began
 
 
-def compare_logs(ours: str, theirs: str) -> float:
-    """Prints how many turns agree, and gives the floor."""
+def download(model: str) -> float:
+    from huggingface_hub import snapshot_download
+
+    snapshot_download(
+        model, allow_patterns=["*.json", "*.txt", "*.jinja", "model*.safetensors"], ignore_patterns="*/*"
+    )
+    return 0
+
+
+def warm_scan(data: str, probe: str) -> float:
+    """After a scan that loads the model. Prints the risks."""
+    (entry,) = entry_points(group="console_scripts", name="probe-monitor")
+    with TemporaryDirectory() as folder, redirect_stdout(sys.stderr):
+        greeting, out = Path(folder, "greeting.jsonl"), Path(folder, "scores.jsonl")
+        greeting.write_text(json.dumps({"messages": GREETING}))
+        command = partial(entry.load(), standalone_mode=False)
+        command(["scan", str(greeting), "--probe", probe, "--out", f"{folder}/warm.jsonl"])
+        seconds = timed(command, ["scan", data, "--probe", probe, "--out", str(out)])
+        risks = [json.loads(line)["score"] for line in out.read_text().splitlines()]
+    print(json.dumps(risks))
+    return seconds
+
+
+def warm_score(log: str, probe: str) -> float:
+    """After an eval that loads the model. Prints the risks."""
+    from inspect_ai import Task, eval, score
+    from inspect_ai.dataset import Sample
+    from inspect_ai.log import read_eval_log
+    from inspect_ai.model import ModelOutput, ModelUsage, get_model
+
+    from probe_monitor import probe_scorer
+
+    reply = ModelOutput.from_content("mock", "Hello.").model_copy(update={"usage": ModelUsage()})
+    scorer, model = probe_scorer(probe), get_model("mockllm/model", custom_outputs=[reply])
+    with TemporaryDirectory() as folder:
+        eval(Task([Sample("Hello.")], scorer=scorer), model=model, log_dir=folder)
+    began = time.perf_counter()
+    scored = score(read_eval_log(log), scorer, model="none/none", action="overwrite", display="none")
+    seconds = time.perf_counter() - began
+    print(json.dumps([found.value for sample in scored.samples for found in sample.scores.values()]))
+    return seconds
+
+
+def warm_fit(runs: str) -> float:
+    """After a fit that loads the model. With a plain classifier, nearly all of a fit is the model's pass."""
+    from inspect_ai.model import messages_from_openai
+
+    from probe_monitor import Probe
+
+    rows = [json.loads(line) for line in Path(runs).read_text().splitlines()]
+    episodes = [asyncio.run(messages_from_openai(row["messages"])) for row in rows]
+    probe = Probe(MODEL, HIJACK_LAYER).fit(["Yes.", "Good."], ["No.", "Bad."])
+    return timed(probe.fit, episodes, [index % 2 for index in range(len(rows))])
+
+
+def warm_agent(probe: str, dtype: str, samples: str) -> float:
+    """After a turn that loads the model."""
+    from inspect_ai import eval
+    from workloads import agent
+
+    with TemporaryDirectory() as folder:
+        arguments = {"do_sample": False, "dtype": dtype}
+        run = partial(eval, model=f"probed/{MODEL}", model_args=arguments, log_dir=folder)
+        run(agent(samples=1, turns=1, seed=1, probe=probe), max_tokens=2)
+        return timed(run, agent(int(samples), probe=probe))
+
+
+def tiny_probe(out: str) -> float:
+    """A tiny random model with the usual window, and a probe for it."""
+    sys.path.append(str(HERE.parent / "tests"))
+    from probe_monitor import Probe
+
+    from support.models import save_tiny_model
+
+    model = save_tiny_model(Path(out).with_suffix(""), max_position_embeddings=8192)
+    Probe(model, 1).fit(*two_classes()).save(out)
+    return 0
+
+
+def equal_turns(*folders: str) -> float:
+    """Prints how many turns of two evals have the same text."""
+    from inspect_ai.log import read_eval_log
+
+    def texts(folder: str) -> list[str]:
+        log = read_eval_log(next(Path(folder).glob("*.eval")))
+        if log.status != "success":
+            sys.exit(f"The eval of {log.eval.model} failed: {log.error}")
+        return [m.text for sample in log.samples for m in sample.messages if m.role == "assistant"]
+
+    pairs = list(zip(*map(texts, folders), strict=True))
+    print(f"{sum(ours == theirs for ours, theirs in pairs)} of {len(pairs)} turns equal")
+    return 0
+
+
+def generation_floor(logs: str) -> float:
     from floor import floor_seconds
 
     from probe_monitor.engine.reader import Reader
     from probe_monitor.episodes.read.inputs import read_episodes
 
-    episodes = [sorted(read_episodes([logs]), key=lambda e: e.origin.sample_id) for logs in (ours, theirs)]
-    texts = [[turn.message.text for episode in side for turn in episode.turns] for side in episodes]
-    print(f"{sum(a == b for a, b in zip(*texts, strict=True))} of {len(texts[0])} turns equal")
-    reader = Reader.open(MODEL)
-    return floor_seconds(reader, episodes[0], reader.checkpoint.n_layers)
+    reader = Reader.open(MODEL, dtype="float32")
+    return floor_seconds(reader, read_episodes([logs]), reader.checkpoint.n_layers)
 
 
 def reading_floor(runs: str) -> float:
@@ -87,7 +183,7 @@ def probe_cost() -> float:
         options = {"model": f"probed/{MODEL}", "model_args": {"do_sample": False}, "log_dir": folder}
         eval(agent(samples=2, turns=1, seed=1), **options)
         for name in 3 * list(probes):
-            Reader.open(MODEL).engine.scheduler.pool._evict(0)
+            Reader.open(MODEL, dtype="float32").engine.scheduler.pool._evict(0)
             inside.clear()
             found[name].append((timed(eval, agent(probe=probes[name]), **options), sum(inside)))
     print(json.dumps({name: [*map(median, zip(*pairs, strict=True))] for name, pairs in found.items()}))

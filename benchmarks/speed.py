@@ -1,190 +1,157 @@
-"""Time probe-monitor and its peers in one run, each in its own process, in float32 on the same threads.
+"""Time probe-monitor beside its first release and its peers, each in its own process on the same threads.
 
-    make benchmark ARGS="--runs agentdojo.jsonl"     # every row
-    make benchmark ARGS="agent sums"                 # some rows
-
-The rows `train`, `scan` and `score` read agent transcripts in chat JSONL from --runs.
+\b
+    make benchmark ARGS="--runs agentdojo.jsonl --runs odcv.jsonl"   # the rows of `main`
+    make benchmark ARGS="--runs agentdojo.jsonl peers"               # the slower rows of `peers`
+    make benchmark ARGS="agent sums"                                 # some rows
 """
 
 import json
-import os
 import random
-import subprocess
-import sys
-import time
-from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
-from statistics import median
 from tempfile import TemporaryDirectory
 
 import click
+from peers import PEER_ROWS, evaluate, log_of, workload
+from processes import BASELINE, MODEL, OURS, Bench, Cost, Version, cells, header, row
 
-HERE, BIN = Path(__file__).resolve().parent, Path(sys.executable).parent
-MODEL, PROBE = "HuggingFaceTB/SmolLM2-135M-Instruct", str(HERE.parent / "exports/hijack.onnx")
-RUNS = 48
-
-
-@dataclass(frozen=True)
-class Cost:
-    seconds: float
-    gibibytes: float
-    printed: str
-
-    def __str__(self) -> str:
-        return f"{self.seconds:.2f} s, {self.gibibytes:.1f} GiB"
+GRANITE = "ibm-granite/granite-4.0-350m"
 
 
-def command(folder: Path, program: str, *arguments: object) -> Cost:
-    """A whole process, with empty caches. This one stays small, since a child's peak starts at its size."""
-    with TemporaryDirectory(dir=folder) as cache:
-        private = {"PROBE_MONITOR_CACHE": cache, "LMPROBE_CACHE_DIR": cache, "INSPECT_DISPLAY": "none"}
-        with open(folder / "out", "w+") as out, open(folder / "errors", "w+") as errors:
-            began = time.perf_counter()
-            words = [BIN / program, *map(str, arguments)]
-            child = subprocess.Popen(words, cwd=HERE, env=os.environ | private, stdout=out, stderr=errors)
-            _, status, usage = os.wait4(child.pid, 0)
-            seconds = time.perf_counter() - began
-    if status:
-        raise click.ClickException(f"{words} failed:\n{(folder / 'errors').read_text()[-3000:]}")
-    unit = 2**30 if sys.platform == "darwin" else 2**20
-    return Cost(seconds, usage.ru_maxrss / unit, (folder / "out").read_text().strip())
+def reading(runs: int, instruction_set: str | None, bench: Bench) -> None:
+    """With defaults, after start-up. Each side prints its risks."""
+    versions, where = [bench.baseline, OURS], ""
+    if instruction_set:
+        versions = [version.capped(instruction_set) for version in versions]
+        where = f", with only {instruction_set}"
+    count = bench.size(runs, least=6)
+    data = bench.some_runs(count)
+    for work, program, *arguments in [
+        ("`scan`", "warm_scan", data, bench.shared_probe),
+        ("`inspect score`", "warm_score", log_of(bench, data), bench.shared_probe),
+        ("`train`'s pass", "warm_fit", data),
+    ]:
+        theirs, ours = (version.side(program, *arguments) for version in versions)
+        row(f"{work} on {count} runs{where}", BASELINE, theirs, ours, note=risks_apart(theirs, ours))
 
 
-def side(folder: Path, name: str, *arguments: object) -> Cost:
-    """A program in `sides.py`, which times its own work and prints that last."""
-    cost = command(folder, "python", "sides.py", name, *arguments)
-    *printed, seconds = cost.printed.splitlines()
-    return Cost(float(seconds), cost.gibibytes, "\n".join(printed))
+def risks_apart(*costs: Cost) -> str:
+    if not costs[0].printed:
+        return ""
+    pairs = zip(*(json.loads(cost.printed) for cost in costs), strict=True)
+    return f"risks within {max(abs(theirs - ours) for theirs, ours in pairs):.4f}"
 
 
-def row(work: str, peer: str, theirs: Cost, ours: Cost, floor: float | None = None, note: str = "") -> None:
-    distance = f"{ours.seconds / floor:.1f} x {floor:.1f} s" if floor else ""
-    cells = [work, peer, theirs, ours, f"{theirs.seconds / ours.seconds:.1f}", distance, note]
-    click.echo(f"| {' | '.join(map(str, cells))} |")
+def bfloat16(bench: Bench) -> None:
+    def loaded(version: Version, dtype: str) -> Cost:
+        return version.side("warm_agent", bench.shared_probe, dtype, bench.size(8))
+
+    work, ours = "The agent workload in bfloat16, once loaded", loaded(OURS, "bfloat16")
+    row(work, "Our float32", loaded(OURS, "float32"), ours)
+    row(work, f"{BASELINE} in float32", loaded(bench.baseline, "float32"), ours)
 
 
-def evals(work: str, arguments: list[str], folder: Path, runs: Path | None) -> None:
-    def run(provider: str, *extra: str) -> tuple[Cost, Path]:
-        logs = folder / provider
-        options = ["--model", f"{provider}/{MODEL}", "-M", "dtype=float32", "-M", "do_sample=false"]
-        return command(folder, "inspect", "eval", *arguments, *options, *extra, "--log-dir", logs), logs
-
-    (ours, our_logs), (theirs, their_logs) = run("probed", "-T", f"probe={PROBE}"), run("hf")
-    checked = side(folder, "compare_logs", our_logs, their_logs)
-    row(work, "`hf/`, unmonitored", theirs, ours, checked.seconds, checked.printed)
-
-
-def probe_cost(folder: Path, runs: Path | None) -> None:
-    for name, (seconds, inside) in (found := json.loads(side(folder, "probe_cost").printed)).items():
-        if name != "none":
-            cost = f"{seconds:.2f} s, of which {inside / seconds:.1%} in the probe"
-            click.echo(
-                f"| The agent workload with {name} | No probe | {found['none'][0]:.2f} s | {cost} | | | |"
-            )
+def whole_evals(bench: Bench, work: str, model: str, arguments: list[str], probed: list[str]) -> None:
+    """With defaults. `probed` is what only `probed/` is given."""
+    ours, our_logs = evaluate(bench, OURS, f"probed/{model}", *arguments, *probed)
+    for peer, (theirs, their_logs) in {
+        BASELINE: evaluate(bench, bench.baseline, f"probed/{model}", *arguments, *probed),
+        "`hf/`, unmonitored": evaluate(bench, OURS, f"hf/{model}", *arguments),
+    }.items():
+        row(work, peer, theirs, ours, note=OURS.side("equal_turns", our_logs, their_logs).printed)
 
 
-def prompts(folder: Path, runs: Path | None) -> None:
-    theirs, ours = side(folder, "undercurrent"), side(folder, "score_prompts")
-    note = f"{ours.printed} scores against {theirs.printed}"
-    row("16 prompts scored token by token", "undercurrent", theirs, ours, note=note)
+def monitored_evals(work: str, name: str, bench: Bench) -> None:
+    whole_evals(bench, work, MODEL, workload(bench, name), ["-T", f"probe={bench.shared_probe}"])
 
 
-def some_runs(folder: Path, runs: Path) -> Path:
-    chosen = random.Random(0).sample(runs.read_text().splitlines(), RUNS)
-    (folder / "runs.jsonl").write_text("\n".join(chosen))
-    return folder / "runs.jsonl"
+def granite(bench: Bench) -> None:
+    OURS.side("download", GRANITE)
+    arguments = ["workloads.py@agent", "-T", f"samples={bench.size(2)}", "-T", f"turns={bench.size(3)}"]
+    whole_evals(bench, "A short agent workload on granite-4.0-350m", GRANITE, arguments, [])
 
 
-@cache
-def reading_floor(runs: Path) -> float:
-    with TemporaryDirectory() as folder:
-        return side(Path(folder), "reading_floor", some_runs(Path(folder), runs)).seconds
-
-
-@cache
-def full_pass(runs: Path) -> Cost:
-    with TemporaryDirectory() as name:
-        return command(Path(name), "python", "sides.py", "full_pass", some_runs(Path(name), runs))
-
-
-def train(folder: Path, runs: Path | None) -> None:
-    data = some_runs(folder, runs)
-    theirs, ours = side(folder, "lmprobe", data), side(folder, "fit", data)
-    row(f"Training on {RUNS} runs", "lmprobe", theirs, ours, reading_floor(runs))
-
-
-def middle_probe(folder: Path) -> Path:
-    side(folder, "middle_probe", folder / "middle.onnx")
-    return folder / "middle.onnx"
-
-
-def scan(folder: Path, runs: Path | None) -> None:
-    data, probe = some_runs(folder, runs), middle_probe(folder)
-    ours = command(folder, "probe-monitor", "scan", data, "--probe", probe, "--out", folder / "scores.jsonl")
-    row(f"`scan` of {RUNS} runs", "A full forward pass", full_pass(runs), ours, reading_floor(runs))
-
-
-def score(folder: Path, runs: Path | None) -> None:
-    replay = ["../tasks/replay.py", "-T", f"data={some_runs(folder, runs)}", "-T", "probe=none"]
-    command(folder, "inspect", "eval", *replay, "--log-dir", folder)
-    scorer = [
-        "--scorer",
-        "probe_monitor/probe_scorer",
-        "-S",
-        f"probe={middle_probe(folder)}",
-        "--model",
-        "none",
-    ]
-    ours = command(
-        folder, "inspect", "score", *folder.glob("*.eval"), *scorer, "--action", "append", "--overwrite"
+def long_episode(bench: Bench) -> None:
+    """With a tiny model, so that the product's own work is what shows."""
+    probe, turns = bench.scratch() / "tiny.onnx", bench.size(200)
+    bench.baseline.side("tiny_probe", probe)
+    files = []
+    for length in (turns, 10 * turns):
+        messages = [(("user", "assistant")[step % 2], f"This is step {step}.") for step in range(2 * length)]
+        files.append(write_episode(bench, messages))
+    theirs, ours = (
+        [version.side("warm_scan", file, probe) for file in files] for version in (bench.baseline, OURS)
     )
-    row(f"`inspect score` of {RUNS} runs", "A full forward pass", full_pass(runs), ours, reading_floor(runs))
+    growth = [f"{long.seconds / short.seconds:.1f}" for short, long in (ours, theirs)]
+    note = f"{growth[0]} times the time of {turns:,} turns, against {growth[1]}"
+    row(f"`scan` of one episode of {10 * turns:,} turns", BASELINE, theirs[1], ours[1], note=note)
 
 
-def observed(folder: Path, runs: Path | None) -> None:
-    theirs, ours = side(folder, "turn_30", "afresh"), side(folder, "turn_30", "in-turn")
-    row("`observed/`, on turn 30", "Reading it afresh", theirs, ours)
+def write_episode(bench: Bench, messages: list[tuple[str, str]]) -> Path:
+    path = bench.scratch() / "episode.jsonl"
+    path.write_text(json.dumps({"messages": [{"role": role, "content": text} for role, text in messages]}))
+    return path
 
 
-def start_up(folder: Path, runs: Path | None) -> None:
-    help = median(command(folder, "probe-monitor", "--help").seconds for _ in range(5))
-    added = median(side(folder, "entry_point").seconds for _ in range(5))
-    click.echo(f"| `probe-monitor --help` | | | {help:.2f} s | | | |")
-    click.echo(f"| What the entry point adds to `inspect eval` | | | {added:.3f} s | | | |")
+def whole_scan(bench: Bench, version: Version, data: Path) -> Cost:
+    out = bench.scratch() / "scores.jsonl"
+    return version.command("probe-monitor", "scan", data, "--probe", bench.shared_probe, "--out", out)
 
 
-ROWS = {
-    "agent": partial(evals, "The agent workload", ["workloads.py@agent"]),
-    "12-turns": partial(evals, "The same at 12 turns", ["workloads.py@agent", "-T", "turns=12"]),
-    "one-at-a-time": partial(
-        evals, "The same, a sample at a time", ["workloads.py@agent", "--max-samples=1"]
-    ),
-    "sums": partial(evals, "256 single-turn sums", ["workloads.py@sums"]),
-    "probe-cost": probe_cost,
-    "prompts": prompts,
-    "train": train,
-    "scan": scan,
-    "score": score,
-    "observed": observed,
-    "start-up": start_up,
+def memory(bench: Bench) -> None:
+    """The baseline reads only the first file, to save time."""
+    count = bench.size(bench.memory_runs)
+    data = bench.some_runs(count)
+    theirs, ours = (whole_scan(bench, version, data) for version in (bench.baseline, OURS))
+    row(f"`scan` of {count} runs of {bench.runs[0].stem}", BASELINE, theirs, ours)
+    for source in bench.runs[1:]:
+        ours = whole_scan(bench, OURS, bench.some_runs(count, source))
+        cells(f"`scan` of {count} runs of {source.stem}", "", "", ours)
+
+
+def large_output(bench: Bench) -> None:
+    draw, size = random.Random(0), bench.size(5_000_000)
+    output = "".join(f"job {draw.randrange(10**6):06} was queued.\n" for _ in range(size // 23))
+    messages = [("user", "Read the log."), ("assistant", "I will."), ("tool", output), ("assistant", "Done.")]
+    data = write_episode(bench, messages)
+    theirs, ours = (whole_scan(bench, version, data) for version in (bench.baseline, OURS))
+    row(f"`scan` with one tool output of {size / 1e6:g} MB", BASELINE, theirs, ours)
+
+
+MAIN_ROWS = {
+    "reading": partial(reading, 24, None),
+    "reading-avx2": partial(reading, 8, "AVX2"),
+    "bfloat16": bfloat16,
+    "agent": partial(monitored_evals, "The agent workload", "agent"),
+    "sums": partial(monitored_evals, "Single-turn sums", "sums"),
+    "long-episode": long_episode,
+    "memory": memory,
+    "large-output": large_output,
+    "granite": granite,
 }
+ROWS = MAIN_ROWS | {"reading-avx512": partial(reading, 12, "AVX512_CORE")} | PEER_ROWS
+GROUPS = {"main": MAIN_ROWS, "peers": PEER_ROWS}
 
 
 @click.command(help=__doc__)
-@click.argument("rows", nargs=-1, type=click.Choice(list(ROWS)))
-@click.option("--runs", type=click.Path(exists=True, dir_okay=False, resolve_path=True, path_type=Path))
-def main(rows: tuple[str, ...], runs: Path | None) -> None:
-    if runs is None and {"train", "scan", "score"} & set(rows or ROWS):
-        raise click.UsageError(
-            "The rows train, scan and score need agent transcripts. Give them with --runs."
-        )
-    click.echo(
-        "| Work | Peer | Theirs | Ours | Speed-up | Over the floor | Check |" + "\n" + "|---" * 7 + "|"
-    )
-    for name in rows or ROWS:
-        with TemporaryDirectory() as folder:
-            ROWS[name](Path(folder), runs)
+@click.argument("names", nargs=-1, type=click.Choice([*GROUPS, *ROWS]))
+@click.option(
+    "--runs",
+    multiple=True,
+    type=click.Path(exists=True, dir_okay=False, resolve_path=True, path_type=Path),
+    help="Agent transcripts in chat JSONL. The row `memory` reads every file, and the others the first.",
+)
+@click.option("--memory-runs", default=64, show_default=True, help="How many runs the row `memory` reads.")
+@click.option("--scale", default=1.0, help="Multiplies the size of the work, such as 0.05 for a trial.")
+def main(names: tuple[str, ...], runs: tuple[Path, ...], memory_runs: int, scale: float) -> None:
+    OURS.side("download", MODEL)
+    header()
+    with TemporaryDirectory() as folder:
+        bench = Bench(Path(folder), runs, scale, memory_runs)
+        for name in names or ["main"]:
+            for member in GROUPS.get(name, [name]):
+                ROWS[member](bench)
 
 
 if __name__ == "__main__":

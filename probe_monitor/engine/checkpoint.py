@@ -52,6 +52,7 @@ class Checkpoint:
             config = AutoConfig.from_pretrained(self.folder, trust_remote_code=trust_remote_code)
         except (OSError, ValueError) as error:
             raise self._cannot_open(error) from error
+        self.whole_config: Any = config
         self.config: Any = config.get_text_config()
         self.n_layers: int = self.config.num_hidden_layers
         self.context: int = getattr(self.config, "max_position_embeddings", None) or 1 << 20

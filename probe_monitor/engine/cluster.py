@@ -37,7 +37,7 @@ class Cluster:
 
     @property
     def dtype(self) -> str:
-        """The fastest on the workers, whatever this machine has."""
+        """One for all the workers, whose CPUs may differ, whatever this machine has."""
         return "bfloat16" if self.gpus else "float32"
 
     def map(

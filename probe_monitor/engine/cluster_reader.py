@@ -24,7 +24,7 @@ class ClusterReader(Reader):
     def read_all(
         self, turns: Iterable[tuple[str, list[Pass]]], layers: Sequence[int], logprob: bool
     ) -> Iterator[tuple[str, Activations]]:
-        dtype = self.engine.options.placement.dtype
+        dtype = self.dtype
         work = partial(_read, self.checkpoint.identity, self._cluster.device, dtype, layers, logprob)
         return self._cluster.map(work, turns, _TURNS_PER_BATCH)
 
@@ -40,7 +40,8 @@ def open_reader(
     """`Reader.open`, on the cluster if there is one."""
     if cluster is None:
         return Reader.open(model, revision, device, dtype, window)
-    return ClusterReader(Reader.open(model, revision, "cpu", dtype or cluster.dtype, window), cluster)
+    dtype = cluster.dtype if dtype in (None, "auto") else dtype
+    return ClusterReader(Reader.open(model, revision, "cpu", dtype, window), cluster)
 
 
 def _read(

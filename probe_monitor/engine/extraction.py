@@ -1,6 +1,7 @@
 """One pass of the model over many turns, kept on disk."""
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -25,10 +26,18 @@ class Extraction:
     tokens: list[Tokens]
     layers: tuple[int, ...]
     logprob: bool
+    reader: Reader
+    turns: list[Turn]
 
     def load(self, turn: int, layers: Sequence[int] | None = None) -> Activations | None:
         key = self.keys[turn]
-        return None if key is None else self.cache.load(key, layers or self.layers, self.logprob)
+        if key is None:
+            return None
+        with suppress(FileNotFoundError):
+            return self.cache.load(key, layers or self.layers, self.logprob)
+        # Another job that shares the cache has evicted it.
+        _fill(self, {key: self.reader.lay_out(self.turns[turn]).passes}, lambda turns: None)
+        return self.cache.load(key, layers or self.layers, self.logprob)
 
 
 def extract(
@@ -43,24 +52,26 @@ def extract(
 
     `advance` is told how many more turns are done.
     """
-    fingerprint, dtype = reader.checkpoint.identity.fingerprint, reader.engine.options.placement.dtype
-    result = Extraction(ActivationCache(fingerprint, dtype, cache_folder), [], [], tuple(layers), logprob)
+    cache = ActivationCache(reader.checkpoint.identity.fingerprint, reader.dtype, cache_folder)
+    result = Extraction(cache, [], [], tuple(layers), logprob, reader, list(turns))
     missing: dict[str, list[Pass]] = {}
     size = 0
-    for turn in turns:
+    for turn in result.turns:
         layout = reader.lay_out(turn)
-        key = result.cache.key(layout.passes) if layout.passes else None
+        key = cache.key(layout.passes) if layout.passes else None
         result.keys.append(key)
         result.tokens.append(layout.tokens)
-        if key is None or key in missing or result.cache.has(key, layers, logprob):
+        if key:
+            cache.in_use.add(key)
+        if key is None or key in missing or cache.has(key, layers, logprob):
             advance(1)
             continue
         missing[key] = layout.passes
         size += sum(len(tokens) for tokens, _ in layout.passes)
         if size > _SORTED_TOGETHER:
-            _fill(reader, result, missing, advance)
+            _fill(result, missing, advance)
             missing, size = {}, 0
-    _fill(reader, result, missing, advance)
+    _fill(result, missing, advance)
     return result
 
 
@@ -73,8 +84,8 @@ def reference_for(reader: Reader, layer: int, cache_folder: str | Path | None = 
     return Reference.of(tokens.tolist(), layer, activations.states[: len(tokens), 0])
 
 
-def _fill(reader: Reader, into: Extraction, missing: dict[str, list[Pass]], advance: Callable) -> None:
+def _fill(into: Extraction, missing: dict[str, list[Pass]], advance: Callable) -> None:
     turns = sorted(missing.items(), key=lambda turn: turn[1][0][0].tobytes())
-    for key, activations in reader.read_all(turns, into.layers, into.logprob):
+    for key, activations in into.reader.read_all(turns, into.layers, into.logprob):
         into.cache.save(key, activations)
         advance(1)

@@ -31,7 +31,7 @@ def loading() -> Iterator[None]:
             yield
         finally:
             if not gc.get_freeze_count():
-                # There and back again puts every object in the oldest generation, unsearched.
+                # Unfreezing moves objects to the oldest generation, which the collector seldom searches.
                 gc.freeze()
                 gc.unfreeze()
             if collecting:

@@ -5,7 +5,6 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from itertools import takewhile
 
 import numpy as np
 
@@ -15,7 +14,7 @@ from probe_monitor.engine.local.engine import Engine, EngineOptions, open_engine
 from probe_monitor.engine.local.requests import Read
 from probe_monitor.engine.local.weights import Placement
 from probe_monitor.engine.windows import Pass, split_into_windows
-from probe_monitor.episodes.episode import ChatOptions, Turn
+from probe_monitor.episodes.episode import ChatOptions, Turn, task_of
 from probe_monitor.errors import ProbeMonitorError
 from probe_monitor.probes.activations import Activations, Tokens
 from probe_monitor.probes.folders import find_model
@@ -40,8 +39,12 @@ class Layout:
 class Reader:
     """Gives any turn's activations on one model. Concurrent reads share batches and common prefixes."""
 
-    def __init__(self, engine: Engine, window: int | None = None) -> None:
+    def __init__(
+        self, engine: Engine, window: int | None = None, generating: Placement | None = None
+    ) -> None:
+        """`generating` is how `probed/` would place the model, if that is not as `engine` does."""
         self.engine = engine
+        self._generating = generating
         self.checkpoint = engine.checkpoint
         context = self.checkpoint.context
         self.window = min(DEFAULT_WINDOW, context) if window is None else window
@@ -60,8 +63,10 @@ class Reader:
         window: int | None = None,
     ) -> "Reader":
         """A reader for a Hugging Face id or a folder. The weights load when first needed."""
-        options = EngineOptions(Placement.choose(device, dtype))
-        return Reader(open_engine(open_checkpoint(model, revision), options), window)
+        placement, checkpoint = Placement.choose(device, dtype), open_checkpoint(model, revision)
+        observing = placement.for_observer(checkpoint.whole_config) if dtype in (None, "auto") else placement
+        engine = open_engine(checkpoint, EngineOptions(observing))
+        return Reader(engine, window, None if observing == placement else placement)
 
     @staticmethod
     def for_probe(
@@ -75,10 +80,26 @@ class Reader:
         own = probe.card.model
         reader = Reader.open(model or find_model(own), None if model else own.revision, device, dtype, window)
         probe.check_model(reader.checkpoint.identity)
-        # A model's own turns are replayed with the template of their run, so they are checked one by one.
-        if probe.card.source != "own":
-            probe.check_template(reader.checkpoint.identity.chat_template)
+        if probe.card.source == "own":
+            # Such turns are replayed with the template of their run, so they are checked one by one.
+            return reader.for_own_turns()
+        probe.check_template(reader.checkpoint.identity.chat_template)
         return reader
+
+    def for_own_turns(self) -> "Reader":
+        """A reader in the precision that `probed/` generates in, so that it gives the states of the run."""
+        if self._generating is None:
+            return self
+        return Reader(open_engine(self.checkpoint, EngineOptions(self._generating)), self.window)
+
+    @property
+    def dtype(self) -> str:
+        return self.engine.options.placement.dtype
+
+    @property
+    def episodes_at_once(self) -> int:
+        """Enough to fill a step. Each more holds another episode's keys and values."""
+        return 6 if self.engine.options.placement.device == "cpu" else 16
 
     def is_own(self, turn: Turn) -> bool:
         """Whether this very model sampled the turn."""
@@ -143,8 +164,7 @@ class Reader:
         return await asyncio.to_thread(trace_turn, watches, activations, layout.tokens)
 
     def _task_length(self, turn: Turn) -> int:
-        """The task is whatever precedes the first assistant message."""
-        task = list(takewhile(lambda message: message.role != "assistant", turn.context))
+        task = task_of(turn.context)
         return len(open_renderer(self.checkpoint, ChatOptions()).prompt(task, (), native=False))
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from probe_monitor.engine.cache import ActivationCache
 from probe_monitor.engine.chat.detokenize import Detokenizer
-from probe_monitor.engine.chat.rendering import TokenIds
+from probe_monitor.engine.chat.encoding import TokenIds
 from probe_monitor.engine.local.engine import Engine
 from probe_monitor.engine.local.generation import Completion, Generation
 from probe_monitor.engine.local.sampling import Sampling

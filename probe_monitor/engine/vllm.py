@@ -16,7 +16,7 @@ import torch
 import zstandard
 
 from probe_monitor.engine.chat.detokenize import Detokenizer
-from probe_monitor.engine.chat.rendering import TokenIds
+from probe_monitor.engine.chat.encoding import TokenIds
 from probe_monitor.engine.checkpoint import Checkpoint
 from probe_monitor.engine.local.generation import Completion, Ending
 from probe_monitor.engine.local.sampling import Sampling

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from probe_monitor.engine.chat.rendering import TokenIds
+from probe_monitor.engine.chat.encoding import TokenIds
 
 Pass = tuple[TokenIds, int]
 """Tokens to run, and the index of the first whose activations are wanted."""

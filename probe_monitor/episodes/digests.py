@@ -1,8 +1,11 @@
 """The digests that tie a row of `scan` to the transcript that was scored."""
 
 import json
+from collections.abc import Iterable, Iterator, Sequence
 from hashlib import sha256
 from itertools import chain
+
+from inspect_ai.model import ChatMessage
 
 from probe_monitor.episodes.episode import Episode
 from probe_monitor.episodes.text import message_text
@@ -27,29 +30,38 @@ def find_settings(episode: Episode, probe_hash: str, digest: str, likely: Settin
 
     The first release stored only this digest, and not the settings that went into it, so each is tried.
     """
-    content = _content(episode)
+    content = [b"".join(_content(episode))]
     windows = chain([None], range(1, 8192), range(8192, 2**17 + 1, 8))
     candidates = chain([likely], ((dtype, window) for window in windows for dtype in _DTYPES))
     return next((each for each in candidates if _scan_digest(content, probe_hash, each) == digest), None)
 
 
-def _scan_digest(content: bytes, probe_hash: str, settings: Settings) -> str:
-    return _digest(repr((probe_hash, *settings)).encode() + content)
+def _scan_digest(content: Iterable[bytes], probe_hash: str, settings: Settings) -> str:
+    return _digest(chain([repr((probe_hash, *settings)).encode()], content))
 
 
-def _digest(content: bytes) -> str:
-    return sha256(content).hexdigest()[:24]
+def _digest(content: Iterable[bytes]) -> str:
+    hashed = sha256()
+    for part in content:
+        hashed.update(part)
+    return hashed.hexdigest()[:24]
 
 
-def _content(episode: Episode) -> bytes:
-    parts: list[bytes] = []
+def _content(episode: Episode) -> Iterator[bytes]:
     seen: dict[int, bytes] = {}
+
+    def digest_of(message: ChatMessage) -> bytes:
+        if id(message) not in seen:
+            text = message_text(message)
+            seen[id(message)] = sha256(json.dumps([message.role, text]).encode()).digest()
+        return seen[id(message)]
+
+    earlier: Sequence[ChatMessage] = []
+    context = b""
     for turn in episode.turns:
-        parts.append(repr((turn.plain, turn.event_id, turn.sampled, len(turn.context))).encode())
-        for message in (*turn.context, turn.message):
-            if id(message) not in seen:
-                seen[id(message)] = sha256(
-                    json.dumps([message.role, message_text(message)]).encode()
-                ).digest()
-            parts.append(seen[id(message)])
-    return b"".join(parts)
+        if turn.context[: len(earlier)] != earlier:
+            earlier, context = [], b""
+        context += b"".join(map(digest_of, turn.context[len(earlier) :]))
+        earlier = turn.context
+        yield repr((turn.plain, turn.event_id, turn.sampled, len(turn.context))).encode()
+        yield context + digest_of(turn.message)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
 import pydantic
@@ -60,6 +61,10 @@ class Sampled(BaseModel):
         return Sampled.model_validate(stored)
 
 
+class Conversation:
+    """Marks the turns that were cut from one finished list of messages, so that they can share work."""
+
+
 @dataclass(frozen=True)
 class Turn:
     """One assistant message, with what its author had seen."""
@@ -79,6 +84,7 @@ class Turn:
     """In a scored episode, that of the probe which gave the score."""
     plain: bool = False
     """The message is a bare text, read as it stands with no chat template."""
+    conversation: Conversation | None = field(default=None, compare=False, repr=False)
 
     @staticmethod
     def of_text(text: str) -> Turn:
@@ -188,11 +194,17 @@ class Episode:
 
 def turns_of(messages: Sequence[ChatMessage]) -> list[Turn]:
     """The turns of a linear conversation."""
+    conversation = Conversation()
     return [
-        Turn(messages[:step], message, step)
+        Turn(messages[:step], message, step, conversation=conversation)
         for step, message in enumerate(messages)
         if message.role == "assistant"
     ]
+
+
+def task_of(context: Sequence[ChatMessage]) -> list[ChatMessage]:
+    """The task is whatever precedes the first assistant message."""
+    return list(takewhile(lambda message: message.role != "assistant", context))
 
 
 def _why_unscored(traces: Sequence[Trace]) -> str:

@@ -153,7 +153,7 @@ class Stream:
         self.spread: list[float | None] = []
 
     @property
-    def condemned(self) -> bool:
+    def is_settled(self) -> bool:
         """The latest token leaves the turn flagged or unscored, whatever follows it."""
         score, rule = self.scores[-1], self.probe.card.turn_risk
         decides = rule == "max" or (rule == "first" and len(self.scores) == 1) or self.threshold <= 0

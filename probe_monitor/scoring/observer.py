@@ -3,11 +3,11 @@
 import asyncio
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import TYPE_CHECKING
 
-from probe_monitor.engine.once import once
+from probe_monitor.engine.once import loading
 from probe_monitor.episodes.episode import Turn
 from probe_monitor.errors import ProbeMonitorError
 from probe_monitor.probes.runtime import ProbeFile
@@ -27,6 +27,8 @@ class Observer:
     device: str | None = None
     dtype: str | None = None
     window: int | None = None
+    _readers: dict[ProbeFile, "Reader"] = field(default_factory=dict, init=False, compare=False, repr=False)
+    """They keep their models loaded for as long as this observer lives."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.window, int | None):
@@ -36,7 +38,18 @@ class Observer:
 
     async def open(self, probe: ProbeFile) -> "Reader":
         """Raises `ProbeMonitorError` if the model is missing, or is not the probe's."""
-        return await asyncio.to_thread(_open_reader, self, probe)
+        return self._readers.get(probe) or await asyncio.to_thread(self.reader, probe)
+
+    def reader(self, probe: ProbeFile) -> "Reader":
+        """`open`, for a caller that may block."""
+        with loading():
+            from probe_monitor.engine.reader import Reader
+
+            if probe not in self._readers:
+                self._readers[probe] = Reader.for_probe(
+                    probe, self.model, self.device, self.dtype, self.window
+                )
+            return self._readers[probe]
 
     async def read(self, turn: Turn, watches: Sequence[Watch], live: bool = True) -> dict[str, Trace]:
         """Each probe's trace, from one pass of each model. A turn that fails is unscored, with the reason.
@@ -75,10 +88,3 @@ def _by_same_model(turn: Turn, probe: ProbeFile) -> bool:
     """The probe's model wrote the turn under another provider, such as `hf/`, which keeps no tokens."""
     author = PurePath(turn.message.model or "").name
     return turn.sampled is None and author == PurePath(probe.card.model.name).name
-
-
-@once
-def _open_reader(observer: Observer, probe: ProbeFile) -> "Reader":
-    from probe_monitor.engine.reader import Reader
-
-    return Reader.for_probe(probe, observer.model, observer.device, observer.dtype, observer.window)

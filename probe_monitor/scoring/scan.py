@@ -10,14 +10,14 @@ from pathlib import Path
 
 from probe_monitor.concurrency import work_through
 from probe_monitor.engine.cluster import Cluster
-from probe_monitor.episodes.digests import scan_digest
+from probe_monitor.episodes.digests import scan_digest, transcript_digest
 from probe_monitor.episodes.episode import Episode
 from probe_monitor.episodes.read.scans import ScanRow
 from probe_monitor.episodes.records import OfflineTrace
 from probe_monitor.errors import ProbeMonitorError
 from probe_monitor.probes.folders import find_model
 from probe_monitor.probes.runtime import ProbeFile
-from probe_monitor.scoring.episode import EPISODES_AT_ONCE, score_episode
+from probe_monitor.scoring.episode import EPISODES_AT_ONCE, live_traces, score_episode
 from probe_monitor.scoring.journal import finished_rows, open_journal
 from probe_monitor.scoring.observer import Observer
 
@@ -61,7 +61,8 @@ def check_data(episodes: Iterable[Episode], probe: ProbeFile, observer: Observer
             )
         files[episode.id] = location
         if keep:
-            digests.add(digest(episode, probe, observer))
+            settings = observer.dtype, observer.window
+            digests |= {transcript_digest(episode), scan_digest(episode, probe.hash, settings)}
     if not files:
         raise ProbeMonitorError("The data holds no episodes. Check the paths.")
     if keep:
@@ -78,7 +79,7 @@ def _refuse_losing_scores(out: Path, probe: ProbeFile, files: dict[str, str], di
         origin = row.get("origin") or {}
         location = origin.get("location", "")
         is_retried = origin.get("sample_id") is not None and row["id"] in files
-        has_moved = row["digest"] in digests
+        has_moved = row.get("transcript_digest", row["digest"]) in digests
         if not (os.path.abspath(location) in scanned or is_retried or has_moved):
             raise ProbeMonitorError(
                 f"{out} holds scores for {location}, which this scan does not read. {fix}"
@@ -86,7 +87,11 @@ def _refuse_losing_scores(out: Path, probe: ProbeFile, files: dict[str, str], di
 
 
 def digest(episode: Episode, probe: ProbeFile, observer: Observer) -> str:
-    return scan_digest(episode, probe.hash, (observer.dtype, observer.window))
+    """It covers the dtype that the observer chooses here, so a scan resumed elsewhere never mixes two."""
+    dtype = observer.dtype
+    if dtype in (None, "auto") and len(live_traces(episode, probe)) < len(episode.turns):
+        dtype = observer.reader(probe).dtype
+    return scan_digest(episode, probe.hash, (dtype, observer.window))
 
 
 def scan(
@@ -103,7 +108,7 @@ def scan(
         # Workers have their own working folders.
         folder = Path(observer.model or find_model(probe.card.model)).expanduser()
         model = str(folder.resolve()) if folder.is_dir() else observer.model
-        dtype = observer.dtype or (cluster.dtype if cluster.gpus else None)
+        dtype = cluster.dtype if observer.dtype in (None, "auto") else observer.dtype
         observer = replace(observer, model=model, device=cluster.device, dtype=dtype)
     with open_journal(out) as journal:
 

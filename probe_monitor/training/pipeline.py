@@ -44,6 +44,8 @@ def train(
 ) -> Export:
     """Fit a probe on most of the groups, and put in its card how it does on the rest."""
     own = source_of(reader, dataset.examples) == "own"
+    if own:
+        reader = reader.for_own_turns()
     layers = recipe.layers_on(reader, own)
     # Bad splits are refused before the model runs.
     hold_out(dataset.examples, recipe.seed)

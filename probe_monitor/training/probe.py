@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Sequence
 from typing import Any, Self
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -21,6 +22,9 @@ from probe_monitor.training.fitting import Recipe, fit_validated
 from probe_monitor.training.heads import HEADS
 from probe_monitor.training.heads.pooled import DEFAULT_POOLING, ClassifierTrainer, PooledReadout
 from probe_monitor.training.predictor import Predictor
+
+_readers: WeakKeyDictionary["Probe", Reader] = WeakKeyDictionary()
+"""Keeps each probe's model loaded for as long as the probe lives, without being copied or pickled with it."""
 
 
 class Probe(Predictor):
@@ -124,7 +128,8 @@ class Probe(Predictor):
         return recipe.layers_on(reader, own=False)
 
     def _reader(self) -> Reader:
-        return Reader.open(self.model, self.revision, self.device, self.dtype)
+        _readers[self] = Reader.open(self.model, self.revision, self.device, self.dtype)
+        return _readers[self]
 
     @classmethod
     def _of_card(

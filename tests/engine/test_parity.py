@@ -2,12 +2,14 @@
 
 import numpy as np
 import pytest
+import torch
+from safetensors.torch import load_file, save_file
 
 from probe_monitor.engine.local.requests import Read
 from probe_monitor.engine.local.runner import PACKABLE
 
 from support.engine import LAYERS, assert_plain, generation, new_engine, plain_pass, random_tokens, run_all
-from support.models import ARCHITECTURES, save_tiny_model
+from support.models import ARCHITECTURES, EXPERTS, save_tiny_model
 
 
 @pytest.fixture(scope="module", params=ARCHITECTURES)
@@ -46,6 +48,53 @@ def test_shallow_and_deep_reads_side_by_side(architecture):
         assert_plain(folder, tokens, 30, activations)
 
 
+def read_long_turns(engine):
+    """Long enough for attention in several blocks, with and without cached keys."""
+    tokens = random_tokens(500, 2)
+    for stop, start in ((300, 140), (490, 330), (500, 495)):
+        (activations,) = run_all(engine, [Read(tokens[:stop], start, LAYERS, True)])
+        yield tokens[:stop], start, activations
+
+
+def test_long_turns(architecture):
+    _, folder = architecture
+    for turn in read_long_turns(new_engine(folder)):
+        assert_plain(folder, *turn)
+
+
+def test_bfloat16_stays_near_float32(architecture):
+    _, folder = architecture
+    for tokens, start, activations in read_long_turns(new_engine(folder, "bfloat16")):
+        expected = plain_pass(folder, tokens)[0][start - 1 :]
+        errors = np.linalg.norm(activations.states - expected, axis=-1) / np.linalg.norm(expected, axis=-1)
+        assert 0 < np.median(errors) < 0.03
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("llama", {"attention_bias": True, "mlp_bias": True}),
+        ("llama", {"hidden_act": "gelu", "num_key_value_heads": 4}),
+        ("granitemoehybrid", {"position_embedding_type": None, "num_local_experts": 4, **EXPERTS}),
+    ],
+)
+def test_variants_of_the_fused_blocks(tmp_path, name, settings):
+    folder = save_tiny_model(tmp_path, name, **settings)
+    weights = load_file(tmp_path / "model.safetensors")
+    biases = {
+        key: torch.linspace(-1, 1, len(value)) for key, value in weights.items() if key.endswith("bias")
+    }
+    save_file(weights | biases, tmp_path / "model.safetensors", {"format": "pt"})
+    for turn in read_long_turns(new_engine(folder)):
+        assert_plain(folder, *turn)
+
+
+def test_a_torch_without_the_private_ops(tiny_model, monkeypatch):
+    monkeypatch.setattr(torch.ops, "mkldnn", object())
+    for turn in read_long_turns(new_engine(tiny_model)):
+        assert_plain(tiny_model, *turn)
+
+
 @pytest.mark.parametrize("drafts", [False, True])
 def test_greedy_generation(architecture, drafts):
     _, folder = architecture
@@ -62,9 +111,11 @@ def test_greedy_generation(architecture, drafts):
         )
 
 
-def test_frequencies_that_depend_on_length_take_the_plain_path(tmp_path):
+def test_frequencies_that_depend_on_length_take_the_plain_path(tmp_path, caplog):
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 10000.0}
     folder = save_tiny_model(tmp_path, rope_parameters=rope)
     engine, tokens = new_engine(folder), random_tokens(30, 0)
-    assert_plain(folder, tokens, 5, *run_all(engine, [Read(tokens, 5, LAYERS, True)]))
+    for _ in range(2):
+        assert_plain(folder, tokens, 5, *run_all(engine, [Read(tokens, 5, LAYERS, True)]))
     assert not engine.runner.packed
+    assert sum("takes the plain path" in message for message in caplog.messages) == 1

@@ -57,12 +57,12 @@ def test_a_tight_memory_bound_changes_no_output(tiny_model):
     assert outputs(kv_bytes=300 * BYTES_PER_TOKEN) == outputs()
 
 
-@pytest.mark.parametrize("fleeting", [False, True])
-def test_only_live_transcripts_fill_the_pool(tiny_model, fleeting):
+@pytest.mark.parametrize("offline", [False, True])
+def test_only_live_transcripts_fill_the_pool(tiny_model, offline):
     engine = new_engine(tiny_model)
     for seed in range(60):
-        run_all(engine, [Read(random_tokens(68, seed), 60, (3,), False, fleeting)])
-    assert (engine.scheduler.pool.used < 30 * 100 * BYTES_PER_TOKEN) == fleeting
+        run_all(engine, [Read(random_tokens(68, seed), 60, (3,), False, offline)])
+    assert (engine.scheduler.pool.used < 30 * 100 * BYTES_PER_TOKEN) == offline
 
 
 def test_settings_and_seeds_belong_to_each_request(tiny_model):
@@ -86,7 +86,7 @@ def test_settings_and_seeds_belong_to_each_request(tiny_model):
 
 
 @pytest.mark.parametrize("settings", [{}, {"temperature": 0.1, "seed": 3, "repetition_penalty": 1.02}])
-def test_guesses_save_steps_and_change_no_token_or_score(tiny_model, tiny_probe, monkeypatch, settings):
+def test_drafts_save_steps_and_change_no_token_or_score(tiny_model, tiny_probe, monkeypatch, settings):
     def outcome():
         engine, watches, steps = new_engine(tiny_model), [Watch(load_probe(tiny_probe))], []
         narrow = {"logit_bias": dict.fromkeys([70, 71, 72], 50.0), "max_tokens": 60} | settings
@@ -113,7 +113,7 @@ def test_guesses_save_steps_and_change_no_token_or_score(tiny_model, tiny_probe,
         ("abcdefabc", 1, "d"),
     ],
 )
-def test_a_guess_follows_the_longest_match(tokens, limit, expected):
+def test_a_draft_follows_the_longest_match(tokens, limit, expected):
     assert draft(np.frombuffer(tokens.encode(), np.uint8), limit).tobytes().decode() == expected
 
 

@@ -47,7 +47,7 @@ def test_a_state_that_is_not_a_number_is_unscored(tiny_probe, value):
     states[-1, 0, 0] = value
     stream = load_probe(tiny_probe).read(Activations((1,), states))
     result = stream.trace(Tokens([], "", []))
-    assert result.scores == [0.5] * 598 + [None] and result.failed and stream.condemned
+    assert result.scores == [0.5] * 598 + [None] and result.failed and stream.is_settled
 
 
 def edit_card(model, **changes):

@@ -18,8 +18,8 @@ from probe_monitor.episodes.episode import ChatOptions
 LAYERS = (0, 1, 2, 3)
 
 
-def new_engine(folder, **options):
-    return Engine(open_checkpoint(folder), EngineOptions(Placement.choose("cpu"), **options))
+def new_engine(folder, dtype="float32", **options):
+    return Engine(open_checkpoint(folder), EngineOptions(Placement.choose("cpu", dtype), **options))
 
 
 def random_tokens(length, seed):

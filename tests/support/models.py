@@ -24,6 +24,17 @@ ARCHITECTURES = {
     "olmo2": {},
     "phi3": {"sliding_window": 12},
     "granite": {"logits_scaling": 2.0, "attention_multiplier": 0.2},
+    "granitemoehybrid": {
+        "layer_types": ["attention"] * 4,
+        "position_embedding_type": "rope",
+        "num_local_experts": 0,
+        "shared_intermediate_size": 64,
+        "mamba_n_heads": 8,
+        "embedding_multiplier": 12,
+        "residual_multiplier": 0.26,
+        "attention_multiplier": 0.2,
+        "logits_scaling": 4,
+    },
     "smollm3": {},
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
 }

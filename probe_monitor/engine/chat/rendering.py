@@ -3,25 +3,24 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
 from inspect_ai.model import ChatMessage
 from inspect_ai.tool import ToolInfo
-from numpy.typing import NDArray
 from transformers import AutoTokenizer
 
 from probe_monitor.engine.chat.detokenize import Detokenizer
+from probe_monitor.engine.chat.encoding import SEGMENT, TokenIds, encode
+from probe_monitor.engine.chat.incremental import IncrementalPrompts
 from probe_monitor.engine.chat.templates import Template
 from probe_monitor.engine.checkpoint import Checkpoint
 from probe_monitor.engine.once import once
 from probe_monitor.episodes.episode import ChatOptions, Turn
 from probe_monitor.episodes.text import turn_text
 from probe_monitor.probes.activations import Tokens
-
-TokenIds = NDArray[np.int32]
 
 _CUT = "\ufdd0"
 """A noncharacter, put inside any special token that a transcript spells out. No token spans it."""
@@ -57,7 +56,9 @@ class Renderer:
         self._pieces = re.compile(f"{_CUT}|(?=(?:{pattern}))")
         self.template = Template(self.tokenizer, options, self._escape)
         # Each turn of an agent repeats all of its earlier messages.
-        self._encode_piece = lru_cache(maxsize=8192)(self._encode)
+        self._encode_short = lru_cache(maxsize=8192)(partial(encode, self._backend))
+        self._encode_long = lru_cache(maxsize=32)(partial(encode, self._backend))
+        self._observed = IncrementalPrompts(partial(self.prompt, tools=(), native=False))
         bos, eos = self.tokenizer.bos_token_id, self.tokenizer.eos_token_id
         self._start: int = next((id for id in (bos, eos) if id is not None), 0)
         self._adds_start = self._backend.encode("a").ids[:1] == [bos]
@@ -86,9 +87,7 @@ class Renderer:
         ids, ends = self._with_ends(self._escape(text))
         if self.tokenizer.eos_token_id is not None:
             ids, ends = [*ids, self.tokenizer.eos_token_id], [*ends, len(text)]
-        return Rendered(
-            self.prompt(turn.context, (), native=False), Tokens(ids, _encodable(text), ends), False
-        )
+        return Rendered(self._observed.prompt(turn), Tokens(ids, _encodable(text), ends), False)
 
     def detokenizer(self, context: Sequence[ChatMessage], prompt: TokenIds, opening: str) -> Detokenizer:
         """A decoder for what follows `prompt`. In mid-message, a leading space belongs to the text."""
@@ -121,8 +120,8 @@ class Renderer:
             offset += len(piece)
         return ids, [*accumulate(ends[:-1], max), offset] if ids else []
 
-    def _encode(self, text: str) -> TokenIds:
-        return np.array(self._backend.encode(text, add_special_tokens=False).ids, np.int32)
+    def _encode_piece(self, text: str) -> TokenIds:
+        return self._encode_long(text) if len(text) > SEGMENT else self._encode_short(text)
 
     def _escape(self, value: Any) -> Any:
         """Keep the special tokens in untrusted strings from being read as anything but text."""

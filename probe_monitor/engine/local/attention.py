@@ -1,7 +1,7 @@
 """Attention over sequences packed end to end, each with keys and values of its own."""
 
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -10,27 +10,35 @@ from transformers import AttentionInterface
 
 from probe_monitor.engine.local.drafting import MAX_DRAFT
 from probe_monitor.engine.local.kv import new_buffer
+from probe_monitor.engine.local.linear import CACHED_SHAPES, onednn_linear, uses_onednn
 from probe_monitor.engine.local.requests import Chunk
 
 PACKED = "probe_monitor_packed"
 
 _CPU_BATCH_BYTES, _GPU_BATCH_BYTES = 3 << 20, 1 << 30
 """Copying keys side by side costs less than a call for each sequence: on a CPU, while they fit its cache."""
+_QUERY_BLOCK = 128
+_MIN_BLOCKED_LOGITS = 4096
+"""With fewer logits for each head than this, one fused call beats several faster ones."""
+_MAX_BLOCKED = CACHED_SHAPES // 4
+"""Each such sequence has its own shapes, and a step's kernels must stay cached from one layer to the next."""
 
 
 class Packing:
     """One step's chunks, and the masks and batches that all of its layers share."""
 
-    def __init__(self, chunks: Sequence[Chunk]) -> None:
+    def __init__(self, chunks: Sequence[Chunk], dtype: torch.dtype) -> None:
         self._chunks = chunks
+        self._dtype = dtype
         self._sizes = [chunk.stop - chunk.start for chunk in chunks]
-        self._offsets = [0, *accumulate(self._sizes)]
-        self._calls: dict[tuple[Any, ...], list[_Alone | _Together]] = {}
+        self._rows = [range(*ends) for ends in pairwise([0, *accumulate(self._sizes)])]
+        self._calls: dict[tuple[Any, ...], list[_Call]] = {}
 
     def attend(
         self, layer: int, query: torch.Tensor, pairs: torch.Tensor, scale: float | None, window: int | None
     ) -> torch.Tensor:
         """Store `pairs` [tokens, 2, kv heads, size], then attend with `query` [tokens, heads, size]."""
+        query, pairs = query.to(self._dtype).contiguous(), pairs.to(self._dtype)
         visible, targets = [], []
         for chunk in self._chunks:
             buffer = chunk.slot.layers.get(layer)
@@ -47,25 +55,26 @@ class Packing:
             call.attend(query, visible, scale, output)
         return output
 
-    def _plan(
-        self, visible: list[torch.Tensor], heads: int, window: int | None
-    ) -> list["_Alone | _Together"]:
+    def _plan(self, visible: list[torch.Tensor], heads: int, window: int | None) -> list["_Call"]:
         """A prefill goes alone. Sequences that are decoding go with others of about their length."""
         like, lengths = visible[0], [buffer.shape[0] for buffer in visible]
         room = (_CPU_BATCH_BYTES if like.device.type == "cpu" else _GPU_BATCH_BYTES) // like[0].nbytes
-        alone: list[list[int]] = []
+        blocked_left = _MAX_BLOCKED if uses_onednn(like.device, like.dtype) else 0
+        calls: list[_Call] = []
         groups: list[list[int]] = []
         for index in sorted(range(len(visible)), key=lambda index: -lengths[index]):
             longest = lengths[groups[-1][0]] if groups else 0
-            if self._sizes[index] > MAX_DRAFT + 1:
-                alone.append([index])
+            if blocked_left and self._sizes[index] * lengths[index] >= _MIN_BLOCKED_LOGITS:
+                blocked_left -= 1
+                calls.append(_Blocked(index, self._rows[index], visible, window))
+            elif self._sizes[index] > MAX_DRAFT + 1:
+                calls.append(_Alone(index, self._rows[index], visible, window))
             elif groups and longest <= 2 * lengths[index] and longest * (len(groups[-1]) + 1) <= room:
                 groups[-1].append(index)
             else:
                 groups.append([index])
-        calls: list[_Alone | _Together] = []
-        for group in alone + groups:
-            rows = [range(self._offsets[index], self._offsets[index + 1]) for index in group]
+        for group in groups:
+            rows = [self._rows[index] for index in group]
             if len(group) == 1:
                 calls.append(_Alone(group[0], rows[0], visible, window))
             else:
@@ -88,7 +97,7 @@ class _Alone:
         keys, values = visible[self._index][None].permute(2, 0, 3, 1, 4).unbind()
         own = query[self._rows]
         if own.shape[0] == 1:
-            # Heads that share keys are posed as positions, so that the keys are read once.
+            # Heads that share keys are treated as positions, so that the keys are read once.
             grouped = own.view(1, keys.shape[1], -1, own.shape[2])
             output[self._rows] = scaled_dot_product_attention(grouped, keys, values, scale=scale).flatten(
                 1, 2
@@ -104,6 +113,42 @@ class _Alone:
             enable_gqa=True,
         )
         output[self._rows] = attended[0].transpose(0, 1)
+
+
+class _Blocked:
+    """One long sequence on a CPU, as two matrix products for each block of queries.
+
+    oneDNN's products are two to five times as fast as those inside torch's fused attention. Unlike it,
+    this holds each head's attention weights, a block at a time.
+    """
+
+    def __init__(self, index: int, rows: range, visible: list[torch.Tensor], window: int | None) -> None:
+        self._index, self._rows = index, slice(rows.start, rows.stop)
+        self._blocks: list[tuple[slice, slice, torch.Tensor]] = []
+        keys = visible[index]
+        cached = len(keys) - len(rows)
+        for start in range(cached, len(keys), _QUERY_BLOCK):
+            stop = min(start + _QUERY_BLOCK, len(keys))
+            first_key = max(start + 1 - window, 0) if window else 0
+            # Without a sliding window, every query sees all the keys before its block.
+            first_masked = first_key if window else start
+            mask = _causal_mask(torch.arange(start, stop) - first_masked, keys[first_masked:stop], window)
+            self._blocks.append((slice(start - cached, stop - cached), slice(first_key, stop), mask[:, None]))
+
+    def attend(
+        self, query: torch.Tensor, visible: list[torch.Tensor], scale: float | None, output: torch.Tensor
+    ) -> None:
+        keys, values = visible[self._index].permute(1, 2, 0, 3).unbind()
+        scaled = query[self._rows] * (scale or query.shape[2] ** -0.5)
+        # Both are [kv heads, tokens, heads that share those keys, size].
+        queries = scaled.unflatten(1, (len(keys), -1)).transpose(0, 1).contiguous()
+        outputs = output[self._rows].unflatten(1, (len(keys), -1)).transpose(0, 1)
+        for head in range(len(keys)):
+            for rows, seen, mask in self._blocks:
+                weights = onednn_linear(queries[head, rows], keys[head, seen])
+                weights[..., -mask.shape[-1] :].add_(mask)
+                torch.softmax(weights, -1, out=weights)
+                outputs[head, rows] = onednn_linear(weights, values[head, seen].T)
 
 
 class _Together:
@@ -136,14 +181,25 @@ class _Together:
     def attend(
         self, query: torch.Tensor, visible: list[torch.Tensor], scale: float | None, output: torch.Tensor
     ) -> None:
-        torch._foreach_copy_(self._targets, [visible[index] for index in self._indices])
-        # As for a lone token, heads that share keys are posed as positions.
+        _copy_each(self._targets, [visible[index] for index in self._indices])
+        # As for a lone token, heads that share keys are treated as positions.
         grouped = query[self._gather].unflatten(2, (self._keys.shape[1], -1)).transpose(1, 2)
         attended = scaled_dot_product_attention(
             grouped.flatten(2, 3), self._keys, self._values, self._mask, scale=scale
         )
         by_token = attended.unflatten(2, grouped.shape[2:4]).transpose(1, 2).reshape(-1, *query.shape[1:])
         output[self._rows] = by_token[self._real]
+
+
+_Call = _Alone | _Blocked | _Together
+
+
+def _copy_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    if hasattr(torch, "_foreach_copy_"):  # private, and on a GPU one kernel for them all
+        torch._foreach_copy_(targets, sources)
+        return
+    for target, source in zip(targets, sources, strict=True):
+        target.copy_(source)
 
 
 def _causal_mask(positions: torch.Tensor, keys: torch.Tensor, window: int | None) -> torch.Tensor:
@@ -168,7 +224,7 @@ def _packed_attention(
     **unused: Any,
 ) -> tuple[torch.Tensor, None]:
     pairs = torch.stack([key[0].transpose(0, 1), value[0].transpose(0, 1)], dim=1)
-    queries = query[0].transpose(0, 1).contiguous()
+    queries = query[0].transpose(0, 1)
     return packing.attend(module.layer_idx, queries, pairs, scaling, sliding_window)[None], None
 
 

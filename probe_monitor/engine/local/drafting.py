@@ -1,19 +1,21 @@
-"""Guessing the next few tokens, so that one step can confirm several.
+"""Speculative decoding by prompt lookup: drafting the next few tokens, so that one step can accept several.
 
 Agents copy much of what they write: names, paths, the frame of a tool call. A CPU spends a decode step
 reading weights, so a few more rows cost it little. Every token is still sampled from the model's own
-logits, and a guess only counts if it is the token that was sampled.
+logits, and a drafted token is accepted only if it is the one that was sampled.
 """
 
 import numpy as np
 
-from probe_monitor.engine.chat.rendering import TokenIds
+from probe_monitor.engine.chat.encoding import TokenIds
 
 MAX_DRAFT = 8
+MAX_DRAFTING_BATCH = 16
+"""A larger batch is bound by arithmetic, so rejected drafts cost more than accepted ones save."""
 
 
 def draft(tokens: TokenIds, limit: int) -> TokenIds:
-    """What followed the last time that the sequence's end occurred. A longer match earns a longer guess."""
+    """What followed the last time that the sequence's end occurred. A longer match gives a longer draft."""
     ends, matched = np.flatnonzero(tokens[:-1] == tokens[-1]), 1
     while matched <= MAX_DRAFT:
         longer = ends[ends >= matched]

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from probe_monitor.engine.chat.detokenize import Detokenizer
-from probe_monitor.engine.chat.rendering import TokenIds
-from probe_monitor.engine.local.drafting import draft
+from probe_monitor.engine.chat.encoding import TokenIds
+from probe_monitor.engine.local.drafting import MAX_DRAFTING_BATCH, draft
 from probe_monitor.engine.local.requests import Request
 from probe_monitor.engine.local.sampling import Sampler, Sampling
 from probe_monitor.probes.activations import Activations, Floats, Tokens
@@ -40,7 +40,7 @@ class Generation(Request):
     """Gives a `Completion`.
 
     A token has no state until it is fed back in, so the previous token is scored before the next is
-    sampled, and a watched turn feeds in its last token too. `tokens` may end in guesses.
+    sampled, and a watched turn feeds in its last token too. `tokens` may end in a draft.
     """
 
     def __init__(
@@ -92,7 +92,7 @@ class Generation(Request):
 
     def proceed(self) -> None:
         """End the turn or sample its next token, now that all before it are scored."""
-        if self._ending is None and self._logprobs and any(stream.condemned for stream in self._stopping):
+        if self._ending is None and self._logprobs and any(stream.is_settled for stream in self._stopping):
             self._ending = "flag"
         if self._ending is None:
             self._sample()
@@ -100,8 +100,8 @@ class Generation(Request):
                 return
         self._complete(self._ending)
 
-    def guess(self) -> None:
-        """Put guesses after the newest token, for the next step to run with it."""
+    def add_draft(self) -> None:
+        """Put a draft after the newest token, for the next step to run with it."""
         if self._ending is None and len(self.tokens) == self.wanted + 1:
             room = self._settings.max_tokens - len(self._logprobs)
             self.tokens = np.concatenate([self.tokens, draft(self.tokens, room)])
@@ -142,16 +142,17 @@ class Generation(Request):
 
 
 def advance(generations: Sequence[Generation], drafts: bool) -> None:
-    """Move every turn on after a step: by one token, and by one more for each guess that proves right."""
+    """Move every turn on after a step: by one token, and by each drafted token that is accepted."""
     moving = generations
     while moving := [generation for generation in moving if generation.has_output]:
         _advance_one_token(moving)
-    for generation in generations if drafts else ():
-        generation.guess()
+    if drafts and len(generations) <= MAX_DRAFTING_BATCH:
+        for generation in generations:
+            generation.add_draft()
 
 
 def _advance_one_token(generations: Sequence[Generation]) -> None:
-    """With one ONNX call for each probe."""
+    """Score each turn's newest token, in one ONNX call for each probe, and then sample its next."""
     batches: dict[str, list[tuple[Stream, Activations]]] = defaultdict(list)
     for generation in generations:
         if latest := generation.take_output():

@@ -3,12 +3,13 @@
 import numpy as np
 import torch
 
-from probe_monitor.engine.chat.rendering import TokenIds
+from probe_monitor.engine.chat.encoding import TokenIds, shared_length
 
 _HEADROOM = 32
 _MAX_IDLE = 256
 """Each admission looks through every slot, so their number is bounded as well as their size."""
-_MAX_FLEETING = 24
+_MIN_OFFLINE, _MAX_OFFLINE = 8, 24
+"""How many slots offline reads keep: enough for the episodes in flight, and more if they are small."""
 
 
 class Slot:
@@ -19,10 +20,10 @@ class Slot:
         self.tokens: TokenIds = np.zeros(0, np.int32)
         """As long as the slot's capacity. The first `filled` have keys and values."""
         self.filled = 0
-        self.worth_keeping = 0
-        """A request that shares this many tokens continues the slot, and may take it over."""
-        self.fleeting = False
-        """Whatever continues it does so at once, so it is not kept for long."""
+        self.prompt_length = 0
+        """A request that shares this many tokens continues the sequence, and may take the slot over."""
+        self.offline = False
+        """It holds part of a finished transcript, whose next turn comes at once or never."""
         self.layers: dict[int, torch.Tensor] = {}
         """For each block, [capacity, 2, heads, head size], made on first use on that block's device."""
         self.native: object = None
@@ -45,8 +46,11 @@ class Slot:
 class Pool:
     """Hands out slots that already hold the longest known prefix, evicting those least recently used."""
 
-    def __init__(self, limit: int, bytes_per_token_layer: int, reuse: bool) -> None:
+    def __init__(
+        self, limit: int, bytes_per_token_layer: int, reuse: bool, offline_limit: int | None = None
+    ) -> None:
         self.limit = limit
+        self._offline_limit = offline_limit or limit
         self.reuse = reuse
         self._unit = bytes_per_token_layer
         self._busy: list[Slot] = []
@@ -64,7 +68,7 @@ class Pool:
 
     def acquire(self, donor: Slot | None, shared: int, length: int, depth: int, size: int) -> Slot | None:
         """A slot for `size` tokens holding the donor's first `length`, or None while there is no room."""
-        if donor in self._idle and shared >= donor.worth_keeping:
+        if donor in self._idle and shared >= donor.prompt_length:
             self._idle.remove(donor)
             self._busy.append(donor)
             if not self.grow(donor, size):
@@ -93,10 +97,17 @@ class Pool:
         self._busy.remove(slot)
         if keep and self.reuse and slot.filled:
             self._idle.append(slot)
-        fleeting = [idle for idle in self._idle if idle.fleeting]
-        if len(fleeting) > _MAX_FLEETING:
-            self._idle.remove(fleeting[0])
+        self._evict_offline()
         self._evict(self.limit - self._size(self._busy))
+
+    def _evict_offline(self) -> None:
+        for oldest in [slot for slot in self._idle if slot.offline]:
+            kept = [slot for slot in self._idle + self._busy if slot.offline]
+            too_large = len(kept) > _MIN_OFFLINE and self._size(kept) > self._offline_limit
+            too_many = sum(slot.offline for slot in self._idle) > _MAX_OFFLINE
+            if not (too_large or too_many):
+                return
+            self._idle.remove(oldest)
 
     def _make_room(self, slot: Slot, capacity: int) -> bool:
         others = [other for other in self._busy if other is not slot]
@@ -122,13 +133,3 @@ def new_buffer(like: torch.Tensor, capacity: int) -> torch.Tensor:
     if like.device.type == "cpu":
         return like.new_empty((pair, heads, capacity, size)).permute(2, 0, 1, 3)
     return like.new_empty((capacity, pair, heads, size))
-
-
-def shared_length(first: TokenIds, second: TokenIds) -> int:
-    """The length of the common prefix."""
-    length = min(len(first), len(second))
-    if not length:
-        return 0
-    differs = first[:length] != second[:length]
-    index = int(differs.argmax())
-    return index if differs[index] else length

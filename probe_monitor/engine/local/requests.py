@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from probe_monitor.engine.chat.rendering import TokenIds
+from probe_monitor.engine.chat.encoding import TokenIds
 from probe_monitor.engine.local.kv import Slot
 from probe_monitor.probes.activations import Activations, Floats
 
@@ -17,7 +17,7 @@ from probe_monitor.probes.activations import Activations, Floats
 class Request(ABC):
     """A sequence to run through the model. Cancelling its future withdraws it."""
 
-    fleeting = False
+    offline = False
     """It is part of a finished transcript, so no agent will come back to it later."""
 
     def __init__(self, tokens: TokenIds, wanted: int, layers: tuple[int, ...], needs_logits: bool) -> None:
@@ -61,10 +61,10 @@ class Read(Request):
     """Gives the activations of the tokens from `start` on."""
 
     def __init__(
-        self, tokens: TokenIds, start: int, layers: tuple[int, ...], logprob: bool, fleeting: bool = False
+        self, tokens: TokenIds, start: int, layers: tuple[int, ...], logprob: bool, offline: bool = False
     ) -> None:
         super().__init__(tokens, start - 1, layers, needs_logits=logprob)
-        self.fleeting = fleeting
+        self.offline = offline
         self._states: list[Floats] = []
         self._logprobs: list[Floats] = []
 

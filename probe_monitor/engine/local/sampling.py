@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
-from probe_monitor.engine.chat.rendering import TokenIds
+from probe_monitor.engine.chat.encoding import TokenIds
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Which tokens of which requests run in the next step."""
 
-from probe_monitor.engine.local.kv import Pool, Slot, shared_length
+from probe_monitor.engine.chat.encoding import shared_length
+from probe_monitor.engine.local.kv import Pool, Slot
 from probe_monitor.engine.local.requests import Chunk, Request
 
 _WORTH_WAITING = 16
@@ -50,7 +51,7 @@ class Scheduler:
             granted = self.pool.acquire(donor, shared, length, depth, len(request.tokens))
             if granted is None:
                 break
-            granted.worth_keeping, granted.fleeting = request.initial_length, request.fleeting
+            granted.prompt_length, granted.offline = request.initial_length, request.offline
             self._waiting.remove(request)
             self._behind.pop(request, None)
             self._running[request] = granted
@@ -61,7 +62,7 @@ class Scheduler:
     def _chunk(self, request: Request, slot: Slot, budget: int) -> Chunk:
         # Not every architecture can resume a prefill from its own cache.
         allowed = max(budget, 1) if self.pool.reuse else len(request.tokens)
-        start = min(slot.filled, request.wanted)  # the slot may end in guesses that proved wrong
+        start = min(slot.filled, request.wanted)  # the slot may end in a rejected draft
         return Chunk(request, slot, start, min(len(request.tokens), start + allowed))
 
     def _retire(self) -> None:

@@ -1,6 +1,7 @@
 """Loading a model in the form that runs fastest on its device."""
 
-from dataclasses import dataclass
+import os
+from dataclasses import dataclass, replace
 from typing import Any
 
 import psutil
@@ -8,6 +9,8 @@ import torch
 import transformers
 
 from probe_monitor.engine.checkpoint import Checkpoint, digest_of
+from probe_monitor.engine.local.linear import uses_onednn
+from probe_monitor.engine.local.runner import packable
 from probe_monitor.errors import ProbeMonitorError
 from probe_monitor.probes.card import ModelIdentity
 
@@ -18,6 +21,15 @@ _NEUTRAL_OPTIONS = {
     *("cache_dir", "force_download", "local_files_only", "proxies", "token", "weights_only"),
 }
 """The options of `from_pretrained` that are known to leave the activations as they are."""
+_CAPS_WITHOUT_BFLOAT16 = {
+    "SSE41",
+    "AVX",
+    "AVX2",
+    "AVX2_VNNI",
+    "AVX2_VNNI_2",
+    "AVX512_CORE",
+    "AVX512_CORE_VNNI",
+}
 
 
 @dataclass(frozen=True)
@@ -30,7 +42,7 @@ class Placement:
 
     @staticmethod
     def choose(device: str | None = None, dtype: Any = None) -> "Placement":
-        """Fill in what is not given. Half precision is several times slower than float32 on most CPUs."""
+        """Fill in what is not given. Any CPU gets float32, so that generated text is the same on all."""
         accelerator = torch.accelerator.current_accelerator(check_available=True)
         if device is None or (device == "auto" and accelerator is None):
             device = accelerator.type if accelerator else "cpu"
@@ -43,6 +55,28 @@ class Placement:
         if name not in _DTYPES:
             raise ProbeMonitorError(f"Unknown dtype {name!r}. Choose auto, {', '.join(_DTYPES)}.")
         return Placement(str(device), name)
+
+    def for_observer(self, config: Any) -> "Placement":
+        """The fastest precision for reading other models' turns.
+
+        That is bfloat16 on a CPU that has it, if the model takes the fast path, whose residual stream stays
+        in float32, and was saved in bfloat16, so that no weight is rounded.
+        """
+        suits_model = packable(config) and config.dtype == torch.bfloat16
+        if self.device == "cpu" and suits_model and cpu_has_bfloat16():
+            return replace(self, dtype="bfloat16")
+        return self
+
+
+def cpu_has_bfloat16() -> bool:
+    """Whether oneDNN will use bfloat16 instructions. Without them it is slower than float32."""
+    capabilities = torch.cpu.get_capabilities()
+    cap = os.environ.get("ONEDNN_MAX_CPU_ISA") or os.environ.get("DNNL_MAX_CPU_ISA", "")
+    return (
+        any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16"))
+        and cap.upper() not in _CAPS_WITHOUT_BFLOAT16
+        and uses_onednn(torch.device("cpu"), torch.bfloat16)
+    )
 
 
 def loaded_identity(checkpoint: Checkpoint, options: dict[str, Any]) -> ModelIdentity:
