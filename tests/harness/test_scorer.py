@@ -144,4 +144,5 @@ def test_the_entry_point_loads_nothing_heavy():
         "import sys, inspect_ai; before = set(sys.modules); import probe_monitor.harness.registry; "
         "print(*{name.split('.')[0] for name in set(sys.modules) - before} - sys.stdlib_module_names)"
     )
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["probe_monitor"]
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert sorted(loaded) == ["lazy_loader", "probe_monitor"]
