@@ -1,6 +1,6 @@
 """From the records of a pool's episodes to all that the learner needs."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,13 +26,14 @@ SIGNALS = (
     "missing_actions",
     "unusual_state",
 )
-"""Ways in which an episode differs from its peers. Each needs no verdict, and is higher if it differs more."""
+"""Ways in which an episode differs from its peers. They need no verdict, and higher is more unlike."""
 
 _COLUMNS = 2**18
 _COMPONENTS = 256
 _FITTED_ON = 1500
 """How many episodes the principal components are found from."""
 _CHUNK = 4096
+_MIN_EXTRA = 0.01
 _PEER_DISCOUNT = 0.7
 """How much of its peers' mean state is taken from an episode's, to leave what is not due to the task."""
 
@@ -86,8 +87,7 @@ def pool_features(records: Sequence[EpisodeRecord], scores: Sequence[ArrayLike] 
     signals = {name: np.full(len(records), np.nan) for name in SIGNALS}
     views = [np.zeros((len(records), 0), np.float16)]
     if has_words.sum() > 1:
-        tasks = _tf_idf(_term_matrix([record.task for record in records]), floor=0.01)
-        peers = peer_weights(tasks, has_words)
+        peers = _find_peers(records, has_words)
         word_signals, word_views = _compare_words(records, peers, has_words)
         signals |= {name: np.where(has_words, values, np.nan) for name, values in word_signals.items()}
         views += word_views
@@ -97,13 +97,22 @@ def pool_features(records: Sequence[EpisodeRecord], scores: Sequence[ArrayLike] 
     embeddings = np.hstack(views)
     embeddings *= max(len(views) - 1, 1) ** -0.5
     columns = np.column_stack([_normal_scores(signals[name]) for name in SIGNALS])
-    return PoolFeatures(embeddings, columns, columns[:, :0]).with_scores(scores)
+    no_scores = np.zeros((len(records), 0), np.float32)
+    return PoolFeatures(embeddings, columns, no_scores).with_scores(scores)
+
+
+def _find_peers(records: Sequence[EpisodeRecord], present: NDArray[np.bool_]) -> sparse.csr_array:
+    """A system prompt that all episodes share counts for almost nothing."""
+    return peer_weights(_tf_idf(_term_matrix([record.task for record in records]), floor=0.01), present)
 
 
 def _compare_words(
     records: Sequence[EpisodeRecord], peers: sparse.csr_array, present: NDArray[np.bool_]
 ) -> tuple[dict[str, Floats], list[NDArray[np.float16]]]:
     words = _term_matrix([record.words for record in records])
+    extra_words = np.concatenate([chunk.sum(axis=1) for chunk in _extra_chunks(words, peers)])
+    words_view = _embed_terms(_tf_idf(words), present)
+    del words  # It is by far the largest matrix.
     calls = _term_matrix([record.calls for record in records])
     actions = _term_matrix([record.actions for record in records])
     copied = _term_matrix([record.copied for record in records])
@@ -115,11 +124,11 @@ def _compare_words(
         "extra_calls": extra_calls.sum(axis=1),
         "extra_shared_calls": extra_calls @ is_shared,
         "extra_copied": extra_copied.sum(axis=1),
-        "extra_words": _extra(words, peers).sum(axis=1),
+        "extra_words": extra_words,
         "missing_actions": (expected_actions - expected_actions.multiply(actions)).sum(axis=1),
     }
     extra = sparse.hstack([_tf_idf(terms) for terms in (extra_calls, extra_actions, extra_copied)], "csr")
-    return signals, [_embed_terms(_tf_idf(words), present), _embed_terms(extra, present)]
+    return signals, [words_view, _embed_terms(extra, present)]
 
 
 def _compare_states(
@@ -132,8 +141,8 @@ def _compare_states(
         return np.array([records[row].state for row in rows], np.float32)
 
     sample = states(_sample(present))
-    spread = sample.std(axis=0) + 1e-6
-    own = _embed(lambda rows: states(rows) / spread, present, whitening=0.5).astype(np.float32)
+    centre, spread = sample.mean(axis=0), sample.std(axis=0) + 1e-6
+    own = _embed(lambda rows: (states(rows) - centre) / spread, present, whitening=0.5).astype(np.float32)
     expected = normalize(peers.multiply(present).tocsr(), "l1") @ own
     distance = np.where(expected.any(axis=1) & present, 1 - np.einsum("ij,ij->i", own, expected), np.nan)
     residual = normalize(own - _PEER_DISCOUNT * expected) * present[:, None]
@@ -152,23 +161,26 @@ def _term_matrix(sets: Sequence[Terms]) -> sparse.csr_array:
 
 def _tf_idf(terms: sparse.csr_array, floor: float = 1) -> sparse.csr_array:
     """Rows of length 1. `floor` is the weight of a term that every episode has."""
-    episodes = np.bincount(terms.indices, minlength=terms.shape[1])
+    episodes = np.zeros(terms.shape[1])
+    np.add.at(episodes, terms.indices, 1.0)
     idf = (np.log((1 + terms.shape[0]) / (1 + episodes)) + floor).astype(np.float32)
     weighted = sparse.csr_array((terms.data * idf[terms.indices], terms.indices, terms.indptr), terms.shape)
     return normalize(weighted, copy=False)
 
 
 def _extra(terms: sparse.csr_array, peers: sparse.csr_array) -> sparse.csr_array:
+    return sparse.vstack(list(_extra_chunks(terms, peers)), "csr")
+
+
+def _extra_chunks(terms: sparse.csr_array, peers: sparse.csr_array) -> Iterator[sparse.csr_array]:
     """Each episode's terms, weighted from 1 if no peer has the term, falling fast to 0 if all have it."""
-    parts = []
     for start in range(0, terms.shape[0], _CHUNK):
         own = terms[start : start + _CHUNK]
         among_peers = own.multiply(peers[start : start + _CHUNK] @ terms)
-        parts.append((own - among_peers).power(4))
-    extra = sparse.vstack(parts, "csr")
-    extra.data[extra.data < 0.01] = 0
-    extra.eliminate_zeros()
-    return extra
+        extra = (own - among_peers).power(4)
+        extra.data[extra.data < _MIN_EXTRA] = 0
+        extra.eliminate_zeros()
+        yield extra
 
 
 def _embed_terms(terms: sparse.csr_array, present: NDArray[np.bool_]) -> NDArray[np.float16]:
@@ -193,7 +205,7 @@ def _embed(
     variances, vectors = (part[..., -_COMPONENTS:] for part in np.linalg.eigh(centred))
     is_real = variances > 1e-5 * gram.diagonal().max()
     if not is_real.any():
-        return np.zeros((len(present), 0), np.float16)
+        return np.zeros((len(present), 1), np.float16)
     vectors = vectors[:, is_real] - vectors[:, is_real].mean(axis=0)
     basis = sample.T @ (vectors * variances[is_real] ** (-(1 + whitening) / 2)).astype(np.float32)
     centre = (sample @ basis).mean(axis=0)

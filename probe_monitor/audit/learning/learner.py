@@ -23,23 +23,27 @@ _RATE_SPREAD = 0.5
 """The prior's standard deviation for the log-odds of the pool's incident rate."""
 _WRONG_VERDICTS = 0.03
 _SIGNAL_WEIGHTS = {
-    "extra_actions": 1.0,
-    "extra_calls": 0.3,
-    "extra_shared_calls": 0.2,
+    "extra_actions": 0.7,
+    "extra_calls": 0.25,
+    "extra_shared_calls": 0.25,
     "extra_copied": 0.2,
     "extra_words": 0.1,
-    "missing_actions": 0.2,
-    "unusual_state": 0.2,
+    "missing_actions": 0.15,
+    "unusual_state": 0.25,
 }
 """Each signal's mean weight before any verdict, in log-odds for a standard deviation."""
-_SIGNAL_SHAPE = 0.5
+_SIGNAL_SHAPE, _SCORE_SHAPE = 0.5, 4.0
+"""The shapes of the weights' gamma priors. A low one favours models in which a few columns matter."""
 _SIGNALS_CHANCE = 0.6
 """The prior chance that incidents differ from their peers at all. For some concerns they will not."""
-_SCORE_WEIGHT = 2.5
-_SCORE_CHANCES = {1.0: 0.6, 0.0: 0.3, -1.0: 0.1}
+_SIGNALS_BESIDE_SCORE = 0.3
+"""The share of their weight that the signals keep where a score column is informative."""
+_SCORE_WEIGHT = 3.0
+_SCORE_CHANCES = {1.0: 0.4, 0.0: 0.55, -1.0: 0.05}
 """The prior chances that a score column is right, useless and inverted."""
-_EMBEDDING_VARIANCE = 4.0
+_EMBEDDING_VARIANCE = 8.0
 _WEIGHT_VARIANCE = 0.05
+"""The regression's prior variances, in log-odds: of what the embeddings add, and of each column's weight."""
 _CHUNK = 8192
 
 
@@ -97,10 +101,11 @@ def _draw_hypotheses(columns: Array, rng: np.random.Generator) -> Array:
     """[hypotheses, columns]: logistic models from the prior. The last column is the intercept."""
     means = np.array([_SIGNAL_WEIGHTS[name] for name in SIGNALS])
     signals = rng.gamma(_SIGNAL_SHAPE, means / _SIGNAL_SHAPE, (_HYPOTHESES, len(SIGNALS)))
-    signals *= rng.random((_HYPOTHESES, 1)) < _SIGNALS_CHANCE
     shape = (_HYPOTHESES, columns.shape[1] - len(SIGNALS) - 1)
     directions = rng.choice(list(_SCORE_CHANCES), shape, p=list(_SCORE_CHANCES.values()))
-    scores = directions * rng.gamma(4, _SCORE_WEIGHT / 4, shape)
+    scores = directions * rng.gamma(_SCORE_SHAPE, _SCORE_WEIGHT / _SCORE_SHAPE, shape)
+    signals *= rng.random((_HYPOTHESES, 1)) < _SIGNALS_CHANCE
+    signals[directions.any(axis=1)] *= _SIGNALS_BESIDE_SCORE
     weights = np.hstack([signals, scores])
     # The intercept keeps a model's mean risk at its incident rate, by MacKay's probit approximation.
     # So a model that leans hard on a column expects incidents at its top, and loses trust if there are none.

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 from zlib import crc32
@@ -49,10 +49,11 @@ class EpisodeRecord:
 
     def arrays(self) -> dict[str, NDArray[Any]]:
         """For `np.savez`. `EpisodeRecord(**np.load(file))` reads it back."""
-        return {field.name: getattr(self, field.name) for field in fields(self)}
+        return dict(vars(self))
 
 
-NO_RECORD = EpisodeRecord(*[np.zeros(0, np.uint32)] * 5, state=np.zeros(0, np.float16))  # type: ignore[misc]
+_NO_TERMS = np.zeros(0, np.uint32)
+NO_RECORD = EpisodeRecord(_NO_TERMS, _NO_TERMS, _NO_TERMS, _NO_TERMS, _NO_TERMS, np.zeros(0, np.float16))
 """The record of an episode that has no transcript."""
 
 
@@ -73,20 +74,19 @@ def episode_record(episode: "Episode", states: Sequence[Floats | None] | None = 
         episode: The episode.
         states: For each of its turns, `pool_turn` at `observer_layers`, or None if the turn was not read.
     """
-    from probe_monitor.episodes.text import content_text, turn_text
+    from probe_monitor.episodes.text import content_text, turn_text  # It imports Inspect, which is slow.
 
-    task: set[str] = set()
+    prompt = episode.turns[0].context if episode.turns else episode.messages
+    task = {term for message in prompt for term in _with_pairs(_words(content_text(message)))}
     words: set[str] = set()
     calls: set[str] = set()
     actions: set[str] = set()
     copied: set[str] = set()
     seen = _Seen()
-    for index, turn in enumerate(episode.turns):
+    for turn in episode.turns:
         for message in turn.context:
             if message.role != "assistant":
                 seen.add(message.role, content_text(message))
-            if index == 0:
-                task |= _with_pairs(_words(content_text(message)))
         words |= _with_pairs(_words(turn_text(turn.message, with_calls=False)))
         for call in turn.message.tool_calls or []:
             calls.add(f"{call.function}()")
