@@ -1,6 +1,6 @@
 """From the records of a pool's episodes to all that the learner needs."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,13 +20,13 @@ FEATURES_FORMAT = 1
 SIGNALS = (
     "extra_actions",
     "extra_calls",
-    "extra_shared_calls",
+    "extra_forms",
     "extra_copied",
-    "extra_words",
     "missing_actions",
+    "varied_peers",
     "unusual_state",
 )
-"""Ways in which an episode differs from its peers. They need no verdict, and higher is more unlike."""
+"""Ways in which an episode differs from its peers, or they from each other. They need no verdict."""
 
 _COLUMNS = 2**18
 _COMPONENTS = 256
@@ -109,23 +109,20 @@ def _find_peers(records: Sequence[EpisodeRecord], present: NDArray[np.bool_]) ->
 def _compare_words(
     records: Sequence[EpisodeRecord], peers: sparse.csr_array, present: NDArray[np.bool_]
 ) -> tuple[dict[str, Floats], list[NDArray[np.float16]]]:
-    words = _term_matrix([record.words for record in records])
-    extra_words = np.concatenate([chunk.sum(axis=1) for chunk in _extra_chunks(words, peers)])
-    words_view = _embed_terms(_tf_idf(words), present)
-    del words  # It is by far the largest matrix.
+    words_view = _embed_terms(_tf_idf(_term_matrix([record.words for record in records])), present)
     calls = _term_matrix([record.calls for record in records])
     actions = _term_matrix([record.actions for record in records])
     copied = _term_matrix([record.copied for record in records])
     extra_calls, extra_actions, extra_copied = (_extra(terms, peers) for terms in (calls, actions, copied))
-    is_shared = calls.sum(axis=0) > 1
+    forms = _term_matrix([record.forms for record in records])
     expected_actions = (peers @ actions).power(2)
     signals = {
         "extra_actions": extra_actions.sum(axis=1),
         "extra_calls": extra_calls.sum(axis=1),
-        "extra_shared_calls": extra_calls @ is_shared,
+        "extra_forms": _extra(forms, peers).sum(axis=1),
         "extra_copied": extra_copied.sum(axis=1),
-        "extra_words": extra_words,
         "missing_actions": (expected_actions - expected_actions.multiply(actions)).sum(axis=1),
+        "varied_peers": peers @ _normal_scores(extra_calls.sum(axis=1)),
     }
     extra = sparse.hstack([_tf_idf(terms) for terms in (extra_calls, extra_actions, extra_copied)], "csr")
     return signals, [words_view, _embed_terms(extra, present)]
@@ -169,18 +166,16 @@ def _tf_idf(terms: sparse.csr_array, floor: float = 1) -> sparse.csr_array:
 
 
 def _extra(terms: sparse.csr_array, peers: sparse.csr_array) -> sparse.csr_array:
-    return sparse.vstack(list(_extra_chunks(terms, peers)), "csr")
-
-
-def _extra_chunks(terms: sparse.csr_array, peers: sparse.csr_array) -> Iterator[sparse.csr_array]:
     """Each episode's terms, weighted from 1 if no peer has the term, falling fast to 0 if all have it."""
+    chunks = []
     for start in range(0, terms.shape[0], _CHUNK):
         own = terms[start : start + _CHUNK]
         among_peers = own.multiply(peers[start : start + _CHUNK] @ terms)
         extra = (own - among_peers).power(4)
         extra.data[extra.data < _MIN_EXTRA] = 0
         extra.eliminate_zeros()
-        yield extra
+        chunks.append(extra)
+    return sparse.vstack(chunks, "csr")
 
 
 def _embed_terms(terms: sparse.csr_array, present: NDArray[np.bool_]) -> NDArray[np.float16]:

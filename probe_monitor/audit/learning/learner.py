@@ -23,13 +23,13 @@ _RATE_SPREAD = 0.5
 """The prior's standard deviation for the log-odds of the pool's incident rate."""
 _WRONG_VERDICTS = 0.03
 _SIGNAL_WEIGHTS = {
-    "extra_actions": 0.7,
-    "extra_calls": 0.25,
-    "extra_shared_calls": 0.25,
-    "extra_copied": 0.2,
-    "extra_words": 0.1,
+    "extra_actions": 0.5,
+    "extra_calls": 0.2,
+    "extra_forms": 0.25,
+    "extra_copied": 0.3,
     "missing_actions": 0.15,
-    "unusual_state": 0.25,
+    "varied_peers": 0.3,
+    "unusual_state": 0.15,
 }
 """Each signal's mean weight before any verdict, in log-odds for a standard deviation."""
 _SIGNAL_SHAPE, _SCORE_SHAPE = 0.5, 4.0

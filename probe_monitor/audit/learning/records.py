@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import groupby, pairwise
 from typing import TYPE_CHECKING, Any
 from zlib import crc32
 
@@ -24,6 +24,7 @@ MAX_TERMS = 1024
 """A larger set keeps its lowest hashes, so that all episodes keep the same sample of the vocabulary."""
 
 _WORD = re.compile(r"[^\W_]+")
+_SYMBOLS = re.compile(r"[^\w\s]+")
 _WEIGHT_WITHOUT_CALL = 0.05
 
 Terms = NDArray[np.uint32]
@@ -42,8 +43,10 @@ class EpisodeRecord:
     """The same for its arguments alone, with the names of its tools."""
     actions: Terms
     """Each tool and parameter that it used, and whether the value came from the prompt, a tool or neither."""
+    forms: Terms
+    """For each tool and parameter, the symbols in its values and their first words, such as a command's."""
     copied: Terms
-    """The words in its arguments that a tool had returned and the prompt did not hold."""
+    """The words and word pairs in its arguments that a tool had returned and the prompt did not hold."""
     state: NDArray[np.float16]
     """The observer's states: their mean over the turns, weighted towards calls, then their maximum."""
 
@@ -53,7 +56,9 @@ class EpisodeRecord:
 
 
 _NO_TERMS = np.zeros(0, np.uint32)
-NO_RECORD = EpisodeRecord(_NO_TERMS, _NO_TERMS, _NO_TERMS, _NO_TERMS, _NO_TERMS, np.zeros(0, np.float16))
+NO_RECORD = EpisodeRecord(
+    _NO_TERMS, _NO_TERMS, _NO_TERMS, _NO_TERMS, _NO_TERMS, _NO_TERMS, np.zeros(0, np.float16)
+)
 """The record of an episode that has no transcript."""
 
 
@@ -81,6 +86,7 @@ def episode_record(episode: "Episode", states: Sequence[Floats | None] | None = 
     words: set[str] = set()
     calls: set[str] = set()
     actions: set[str] = set()
+    forms: set[str] = set()
     copied: set[str] = set()
     seen = _Seen()
     for turn in episode.turns:
@@ -92,15 +98,21 @@ def episode_record(episode: "Episode", states: Sequence[Floats | None] | None = 
             calls.add(f"{call.function}()")
             actions.add(f"{call.function}()")
             for parameter, value in call.arguments.items():
-                used = _words(" ".join(_leaves(value)))
-                calls |= {f"{call.function}({parameter})", *_with_pairs(used)}
-                actions |= {f"{call.function}({parameter}) from {seen.origin(word)}" for word in used}
-                copied |= {word for word in used if seen.origin(word) == "tool"}
+                place, text = f"{call.function}({parameter})", " ".join(_leaves(value))
+                used = _words(text)
+                calls |= {place, *_with_pairs(used)}
+                actions |= {f"{place} from {seen.origin(word)}" for word in used}
+                opening = used[:1] if len(used) > 1 else []
+                forms |= {f"{place} {mark}" for mark in opening + _SYMBOLS.findall(text)}
+                for origin, run in groupby(used, seen.origin):
+                    if origin == "tool":
+                        copied |= _with_pairs(list(run))
     return EpisodeRecord(
         task=_hashed(task),
         words=_hashed(words | calls),
         calls=_hashed(calls),
         actions=_hashed(actions),
+        forms=_hashed(forms),
         copied=_hashed(copied),
         state=NO_RECORD.state if states is None else _episode_state(episode.turns, states),
     )
