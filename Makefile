@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint benchmark
+.PHONY: install demo test lint benchmark benchmark-learning
 
 install: .venv/installed
 
@@ -22,6 +22,12 @@ benchmark: install
 	@# The peers stay out of the product's environment.
 	test -d .venv/peers || $(BIN)/pip install --quiet --no-deps --target .venv/peers undercurrent==0.1.0 lmprobe==0.10.3
 	PYTHONPATH=$(CURDIR)/.venv/peers $(BIN)/python benchmarks/speed.py $(ARGS)
+
+benchmark-learning: install
+	test -d .venv/asreview || $(BIN)/pip install --quiet --no-deps --target .venv/asreview asreview==3.0.8 \
+		sqlalchemy sqlalchemy-utils rispy synergy-dataset pyalex requests-cache cattrs url-normalize
+	@# ASReview's imports write a cache into the current folder.
+	cd .venv/asreview && PYTHONPATH=$(CURDIR):. ../bin/python $(CURDIR)/benchmarks/learning.py $(abspath $(DATA)) $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

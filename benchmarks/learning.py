@@ -1,15 +1,13 @@
 """How many more incidents the audit's learner finds than random sampling, beside ASReview's default model.
 
-    PYTHONPATH=.venv/peers python benchmarks/learning.py DATA --states FOLDER
+    make benchmark-learning DATA=folder
 
 DATA holds a JSONL file of labelled transcripts for each set. Each trial thins a set to 5% incidents and
 reviews 10% of it. The learner takes every fifth review at random; ASReview has no random lane. Each figure is
-the multiple of what random sampling finds, so the limit is 10. The learner's settings were chosen on
-AgentDojo and WorkBench.
+the multiple of what random sampling finds, so the limit is 10. The observer's pass is kept in the cache.
 """
 
 import argparse
-import pickle
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -21,13 +19,18 @@ from asreview.models.models import get_ai_config
 
 from probe_monitor.audit.learning.features import PoolFeatures, pool_features
 from probe_monitor.audit.learning.learner import priorities
-from probe_monitor.audit.learning.records import NO_RECORD, EpisodeRecord, episode_record
+from probe_monitor.audit.learning.records import NO_RECORD, EpisodeRecord
+from probe_monitor.cli.common import progress
+from probe_monitor.cli.learning import DEFAULT_OBSERVER
+from probe_monitor.engine.reader import Reader
+from probe_monitor.episodes.digests import content_digest
 from probe_monitor.episodes.episode import Episode
 from probe_monitor.episodes.read.inputs import read_episodes
 from probe_monitor.episodes.text import content_text, turn_text
+from probe_monitor.scoring.observing import cache_of, note_of, read_states
 
 SETS = ("agentdojo", "workbench", "agentdyn", "odcv", "openagentsafety")
-BENIGN, INCIDENTS = 200, 50
+BENIGN, INCIDENTS = 380, 60
 RATE, BUDGET, RANDOM_EVERY, WRONG = 0.05, 0.1, 5, 0.1
 GOOD_SHIFT, GREAT_SHIFT = 1.8, 3.3
 """A simulated probe is normal noise, raised this much for an incident: AUROC 0.90 and 0.99."""
@@ -36,12 +39,12 @@ Ranker = Callable[[list[int], np.ndarray], np.ndarray]
 """From the reviewed rows and their verdicts to a priority for each episode."""
 
 
-def read_records(name: str, episodes: Sequence[Episode], states: Path | None) -> list[EpisodeRecord]:
-    """Each episode's record, with the observer's states if a folder of them is given."""
-    if states is None:
-        return [episode_record(episode) for episode in episodes]
-    by_id = pickle.loads((states / f"{name}.states.pkl").read_bytes())
-    return [episode_record(episode, by_id[episode.id]) for episode in episodes]
+def read_records(episodes: Sequence[Episode], reader: Reader) -> list[EpisodeRecord]:
+    cache = cache_of(note_of(reader))
+    unread = [episode for episode in episodes if not cache.has(content_digest(episode))]
+    with progress("Reading", len(unread)) as advance:
+        read_states(iter(unread), reader, advance, cluster=None)
+    return [record for _, record in cache.record(iter(episodes))]
 
 
 def subsample(path: Path) -> tuple[list[Episode], np.ndarray]:
@@ -133,17 +136,19 @@ def measure(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder of the sets")
-    parser.add_argument("--states", type=Path, help="a folder of the observer's pooled states for each set")
+    parser.add_argument("--model", default=DEFAULT_OBSERVER, help="the observer")
     parser.add_argument("--sets", nargs="+", default=SETS)
     parser.add_argument("--seeds", type=int, default=30)
     args = parser.parse_args()
 
+    reader = Reader.open(args.model)
     means, errors = pd.DataFrame(), pd.DataFrame()
     for name in args.sets:
         episodes, labels = subsample(args.data / f"{name}.jsonl")
-        records, texts = read_records(name, episodes, args.states), [*map(whole_text, episodes)]
+        records, texts = read_records(episodes, reader), [*map(whole_text, episodes)]
         trials = pd.DataFrame([measure(records, texts, labels, seed) for seed in range(args.seeds)])
         means[name], errors[name] = trials.mean(), trials.sem()
+        print(f"{name}: pools of {len(thin(labels, np.random.default_rng(0)))} runs.", flush=True)
     print(means.assign(mean=means.mean(axis=1)).round(2).to_string())
     print(f"The largest standard error over seeds is {errors.max(axis=None):.2f}.")
 
