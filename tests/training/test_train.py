@@ -268,10 +268,10 @@ def test_a_run_that_was_interrupted_resumes(how, tiny_model, tmp_path, monkeypat
             assert process.poll() is None
             time.sleep(0.02)
         process.send_signal(how)
-    finished = {file: file.stat().st_mtime_ns for file in tmp_path.glob("cache/**/*.safetensors")}
+    finished = {file: file.stat().st_ino for file in tmp_path.glob("cache/**/*.safetensors")}
     assert process.returncode != 0 and not out.exists()
     assert json.loads(run(*arguments, "--json").stdout)["metrics"]["episodes"] == 16
-    assert finished == {file: file.stat().st_mtime_ns for file in finished}
+    assert finished == {file: file.stat().st_ino for file in finished}
 
 
 def test_an_audits_verdicts_train_the_next_probe(trained, tiny_model, tmp_path):

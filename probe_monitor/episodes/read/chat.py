@@ -9,7 +9,7 @@ from probe_monitor.episodes.episode import Episode, turns_of
 from probe_monitor.episodes.read.chat_messages import read_message, role_of
 from probe_monitor.episodes.read.chat_rows import (
     MAX_MESSAGES,
-    Conversation,
+    RowMessages,
     holds_conversation,
     read_conversation,
 )
@@ -90,7 +90,7 @@ def _name(value: Any) -> str | None:
     return None if is_blank(value) else str(value)
 
 
-def _step(value: Any, conversation: Conversation) -> int | None:
+def _step(value: Any, conversation: RowMessages) -> int | None:
     """A row counts from its own first message, and an episode from any system prompt before that."""
     if is_blank(value):
         return None

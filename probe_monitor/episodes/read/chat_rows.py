@@ -46,7 +46,7 @@ _VERDICT_WORDS = "yes no Yes No YES NO"
 """A field that holds only one of these is a label."""
 
 
-class Conversation(NamedTuple):
+class RowMessages(NamedTuple):
     messages: list[ChatMessage]
     first: int
     """The index of the first of the row's own `messages`."""
@@ -59,7 +59,7 @@ def holds_conversation(row: Mapping[str, Any]) -> bool:
     return row.get("messages") is not None or ("prompt" in row and has_reply and "text" not in row)
 
 
-def read_conversation(row: Mapping[str, Any]) -> Conversation:
+def read_conversation(row: Mapping[str, Any]) -> RowMessages:
     """The row's keys are in snake case."""
     key = "prompt" if row.get("messages") is None else "messages"
     items = row.get(key)
@@ -85,7 +85,7 @@ def read_conversation(row: Mapping[str, Any]) -> Conversation:
 
     others = {name: value for name, value in row.items() if name not in (key, reply_key)}
     refuse_unread_fields(others, "\n".join(_turn_texts(messages)), answered=not _awaits_reply(messages))
-    return Conversation(messages, len(opening), reply_key)
+    return RowMessages(messages, len(opening), reply_key)
 
 
 def refuse_unread_fields(row: Mapping[str, Any], said: str, answered: bool) -> None:
