@@ -10,7 +10,8 @@ def sampling_weights(audit: Audit, labelled: Collection[str]) -> dict[str, float
     """Inverse-probability weights (Horvitz and Thompson 1952), at the rates that were really reviewed.
 
     A labelled episode stands for itself. The rest of the ranked lane is shared among that lane's labelled
-    episodes, and the rest of the population among those drawn at random.
+    episodes, and the rest of the population among those drawn at random. A learner's picks have no known
+    chance of selection, so they are never weighted.
 
     Args:
         audit: It knows the population and the lanes.
@@ -21,6 +22,8 @@ def sampling_weights(audit: Audit, labelled: Collection[str]) -> dict[str, float
     """
     with transaction(audit.path) as db:
         rows = db.execute("SELECT id, in_pool, draw FROM episodes").fetchall()
+    if audit.settings().learns:
+        return {} if all(row["id"] in labelled for row in rows) else None
     ranked = [row["id"] for row in rows if not row["in_pool"]]
     pool = [row["id"] for row in rows if row["in_pool"]]
     drawn = [row["id"] for row in rows if row["draw"] is not None]

@@ -46,12 +46,12 @@ def label_options(command: Command) -> Command:
 
 
 def load_dataset(
-    data: Sequence[str], label: str | None, incident: Sequence[str], group: str | None
+    data: Sequence[str], label: str | None, incident: Sequence[str], group: str | None, to_train: bool = False
 ) -> "Dataset":
     """Read DATA, and say how its labels were read while there is still time to interrupt."""
     from probe_monitor.training.data.labelled import read_labelled
 
-    dataset = read_labelled(data, label, incident, group)
+    dataset = read_labelled(data, label, incident, group, to_train)
     incidents = sum(example.incident for example in dataset.examples)
     found = f"{len(dataset.examples):,} episodes, {incidents:,} incidents"
     click.echo(printable(f"{found}. Label {dataset.label!r}: {dataset.reading}."), err=True)

@@ -9,6 +9,8 @@ from probe_monitor.cli.common import emit, json_option, progress, ray_option, re
 from probe_monitor.cli.labelled import card_json, check_output, label_options, load_dataset
 from probe_monitor.engine.once import loading
 
+DEFAULT_OBSERVER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
 
 def _layers(context: click.Context, parameter: click.Parameter, value: str | None) -> list[int] | None:
     try:
@@ -22,7 +24,10 @@ def _layers(context: click.Context, parameter: click.Parameter, value: str | Non
 @click.command("train")
 @click.argument("data", nargs=-1, required=True)
 @click.option(
-    "--model", required=True, metavar="ID", help="The Hugging Face id or folder of the model to read."
+    "--model",
+    metavar="ID",
+    help="The Hugging Face id or folder of the model to read.  "
+    "[default: an audit's observer, or SmolLM2-135M-Instruct]",
 )
 @click.option("--out", required=True, metavar="P.onnx", help="Where to write the probe.")
 @label_options
@@ -62,7 +67,7 @@ def _layers(context: click.Context, parameter: click.Parameter, value: str | Non
 @json_option
 def command(
     data: tuple[str, ...],
-    model: str,
+    model: str | None,
     out: str,
     label: str | None,
     incident: tuple[str, ...],
@@ -80,11 +85,12 @@ def command(
     """Train a probe on labelled episodes.
 
     DATA is Inspect logs, chat JSONL, a table of text and label, Dyno's experiment JSON or an audit.
+    From an audit that learned, the threshold is set on all the episodes that were audited.
     Activations are cached, so a run that was interrupted resumes.
     """
     check_output(out, ".onnx", [*data, label])
     check_output(report, ".html", [*data, label])
-    dataset = load_dataset(data, label, incident, group)
+    dataset = load_dataset(data, label, incident, group, to_train=True)
 
     with loading():
         from probe_monitor.engine.cluster import connect
@@ -97,7 +103,7 @@ def command(
 
     recipe = Recipe(**recipe_options)
     with connect(ray, device) as cluster:
-        reader = open_reader(model, revision, device, dtype, window, cluster)
+        reader = open_reader(model or DEFAULT_OBSERVER, revision, device, dtype, window, cluster)
         probe = train(dataset, reader, recipe, leave_one_out, progress)
     probe.save(out)
     name = Path(out).stem

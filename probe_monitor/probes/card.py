@@ -49,12 +49,26 @@ class Trial(BaseModel):
     chosen: bool = False
 
 
+class ThresholdSample(BaseModel):
+    """The episodes that a threshold was set on, where a learner chose which to review."""
+
+    population: int
+    """How many episodes were audited."""
+    episodes: int
+    """A random sample of those, or all of them, less the confirmed incidents."""
+    unreviewed: int
+    """How many have no label. Any incidents among them raise the threshold."""
+    unreviewed_flagged: int
+
+
 class Training(BaseModel):
     """What a probe was fitted on, and how it was chosen."""
 
     label: str
     label_reading: str
     """Which of the label's values counted as an incident."""
+    concern: str | None = None
+    """What an incident is, if the labels are an audit's verdicts."""
     episodes: int
     incidents: int
     groups: int
@@ -64,6 +78,8 @@ class Training(BaseModel):
     """How many incidents were labelled by `episode`, by `turn` and by `span`."""
     target_false_alarm_rate: float | None
     """None if the threshold was given, or the data could not show a rate."""
+    threshold_sample: ThresholdSample | None = None
+    """None if the threshold was not set on an audit's population."""
     trials: list[Trial]
     warnings: list[str]
     digests: list[str] = []
@@ -107,5 +123,6 @@ class Card(BaseModel):
 
     def with_threshold(self, threshold: float) -> "Card":
         """A copy with a threshold chosen by hand. The figures keep the one that they were measured at."""
-        training = self.training and self.training.model_copy(update={"target_false_alarm_rate": None})
+        unset = {"target_false_alarm_rate": None, "threshold_sample": None}
+        training = self.training and self.training.model_copy(update=unset)
         return self.model_copy(update={"threshold": threshold, "training": training})

@@ -86,12 +86,17 @@ class Metrics(BaseModel):
     first_missed: Case | None
     false_alarms_by_length: list[LengthBand]
     benign_quantiles: list[float]
-    """The `BENIGN_PERCENTILES` of benign episodes' risk, to tell when later scores have drifted."""
+    """The `BENIGN_PERCENTILES` of benign episodes' risk, to tell when later scores have drifted.
+
+    If the episodes are not representative, they are those of the threshold's sample, or else empty.
+    """
     effective_benign: int | None = None
     """Set if an audit's episodes are weighted: how many unweighted benign episodes they are worth.
 
     The rates are then estimates for the audit's population, and the counts are of the episodes measured.
     """
+    representative: bool = True
+    """False if the episodes were picked for review as likely incidents. No rate then holds for others."""
     roc: list[tuple[float, float]]
     """Points of (false-alarm rate, recall)."""
     calibration: list[CalibrationBin]

@@ -3,7 +3,7 @@
 import textwrap
 from collections.abc import Sequence
 
-from probe_monitor.probes.card import Card, Training
+from probe_monitor.probes.card import Card, ThresholdSample, Training
 from probe_monitor.probes.metrics import Case, Evaluation, LeaveOneOut, Metrics
 from probe_monitor.report.text_table import text_table
 from probe_monitor.report.wording import count
@@ -36,7 +36,8 @@ def card_rows(card: Card) -> Rows:
     threshold = f"{card.threshold:g}"
     if training and (rate := training.target_false_alarm_rate):
         threshold += f", set for false alarms in {100 * rate:g}% of benign episodes"
-    rows = [
+    rows = [("Concern", training.concern)] if training and training.concern else []
+    rows += [
         ("Model", f"{model.name} (weights {model.fingerprint}, {card.dtype})"),
         ("Trained on", _SOURCES[card.source]),
         ("Layers", f"{listed(card.layers)} (of 0 to {model.n_layers - 1})"),
@@ -44,10 +45,20 @@ def card_rows(card: Card) -> Rows:
         ("Risk", f"a turn's is {_RULES[card.turn_risk]}, and an episode's is its highest turn"),
         ("Threshold", threshold),
     ]
+    if training and training.threshold_sample:
+        rows.append(("Threshold set on", threshold_basis(training.threshold_sample)))
     if card.members:
         members = (f"{m.head} on {listed(m.layers)} (weight {m.weight:.2f})" for m in card.members)
         rows.append((f"Members, {card.voting} vote", "; ".join(members)))
     return rows + (_training_rows(training) if training else [])
+
+
+def threshold_basis(sample: ThresholdSample) -> str:
+    return (
+        f"{sample.episodes:,} of the audit's {sample.population:,} episodes, taken without regard to risk, "
+        f"with confirmed incidents left out. {sample.unreviewed:,} of them are unreviewed, and it flags "
+        f"{sample.unreviewed_flagged:,} of those. Any incidents among them make it higher than it need be."
+    )
 
 
 def metric_rows(m: Metrics) -> Rows:
@@ -66,7 +77,9 @@ def metric_rows(m: Metrics) -> Rows:
         ("False alarms by length", "; ".join(bands)),
         ("Calibration error", f"{m.calibration_error:.3f}"),
     ]
-    if m.effective_benign:
+    if not m.representative:
+        rows.insert(1, ("Picked for review", "so these are not the population's figures"))
+    elif m.effective_benign:
         rows.append(("Weighted", "rates are for the audit's whole population; counts are of those reviewed"))
     if m.known_steps:
         right = f"in {m.right_steps} of {m.known_steps} incidents ({m.right_steps / m.known_steps:.1%})"

@@ -83,6 +83,8 @@ class Fit:
     detector: Detector
     trials: list[Trial]
     warnings: list[str]
+    out_of_fold: dict[Example, float]
+    """Each example's risk under the member that never saw its group."""
 
 
 def fit_validated(
@@ -103,13 +105,15 @@ def fit_validated(
     best = min(allowed, key=lambda candidate: candidate.loss)
     weights, benign = population_weights(examples), ~best.incidents
     calibration = Calibration.fit(best.risks, best.incidents, weights=weights)
+    risks = calibration.probabilities(best.risks)
     threshold, rate, warnings = recipe.threshold, recipe.false_alarm_rate, []
     if threshold is None:
         benign_weights = population_weights(list(compress(examples, benign)))
-        threshold = conformal_threshold(calibration.probabilities(best.risks[benign]), rate, benign_weights)
+        threshold = conformal_threshold(risks[benign], rate, benign_weights)
         warnings = _too_few_benign(int(benign.sum()), benign_weights, rate)
     detector = Detector(best.head, best.readout, calibration, threshold)
-    return Fit(detector, [candidate.trial(candidate is best) for candidate in candidates], warnings)
+    trials = [candidate.trial(candidate is best) for candidate in candidates]
+    return Fit(detector, trials, warnings, dict(zip(examples, risks.tolist(), strict=True)))
 
 
 def _too_few_benign(count: int, weights: np.ndarray | None, rate: float) -> list[str]:

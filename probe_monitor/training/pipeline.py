@@ -10,7 +10,7 @@ import numpy as np
 from probe_monitor.engine.reader import Reader
 from probe_monitor.errors import ProbeMonitorError
 from probe_monitor.probes.card import Card, Training
-from probe_monitor.probes.metrics import Evaluation, LeaveOneOut, LeftOut
+from probe_monitor.probes.metrics import Evaluation, LeaveOneOut, LeftOut, Metrics
 from probe_monitor.probes.runtime import ProbeFile
 from probe_monitor.training.data.dataset import Dataset, left_out
 from probe_monitor.training.data.examples import Example
@@ -27,11 +27,16 @@ from probe_monitor.training.data.splits import (
 from probe_monitor.training.evaluation.measuring import caveats, measure
 from probe_monitor.training.export import Export, export
 from probe_monitor.training.fitting import Recipe, fit_validated
+from probe_monitor.training.population import population_threshold
 
 _UNREPRESENTATIVE = (
     "These episodes were reviewed for their high scores, and no random ones stand for the rest. So the "
     "figures hold for them alone, and the false-alarm rate on other episodes is not known. Give an audit "
     "that has verdicts in both of its lanes."
+)
+_PICKED = (
+    "The audit picked most of these episodes because they looked like incidents. So their AUROC, recall, "
+    "false alarms and calibration are not the population's, and a score is not its chance of an incident."
 )
 
 
@@ -55,20 +60,27 @@ def train(
     fit = fit_validated(recipe, reader, split.fitting, progress)
     result = export(fit.detector, reader, split.fitting)
     card = result.card
-    card.metrics = measure(result.open(), split.held_out, [split], own, progress)
+    population = None
+    if dataset.learned_audits and recipe.threshold is None:
+        population = population_threshold(dataset, result.open(), fit.out_of_fold, reader, recipe, progress)
+        card.threshold = population.threshold
+    card.metrics = _qualified(measure(result.open(), split.held_out, [split], own, progress), dataset)
+    if population:
+        card.metrics.benign_quantiles = population.benign_quantiles
     if leave_out:
         card.leave_one_out = _leave_one_out(examples, leave_out, reader, recipe, progress)
-    warnings = [*dataset.warnings, *fit.warnings, *caveats(card.metrics)]
+    warnings = [*dataset.warnings, *(population or fit).warnings, *caveats(card.metrics)]
     if unreadable := [example.episode for example in read if not example.turns]:
         warnings.append(left_out(unreadable, "no readable assistant turn"))
     if split.repeats:
         warnings.append(f"{split.repeats} episodes repeat a transcript from another group and are left out.")
-    if not dataset.representative:
-        warnings.append(_UNREPRESENTATIVE)
-    calibrated = recipe.threshold is None and dataset.representative
+    warnings += _selection_warnings(dataset)
+    threshold_sample = population.sample if population else None
+    calibrated = recipe.threshold is None and (dataset.representative or threshold_sample is not None)
     card.training = Training(
         label=dataset.label,
         label_reading=dataset.reading,
+        concern=dataset.concern,
         episodes=len(split.fitting),
         incidents=sum(example.incident for example in split.fitting),
         groups=len({example.group for example in split.fitting}),
@@ -76,6 +88,7 @@ def train(
         seed=recipe.seed,
         supervision=Counter(example.supervision for example in split.fitting if example.incident),
         target_false_alarm_rate=recipe.false_alarm_rate if calibrated else None,
+        threshold_sample=threshold_sample,
         trials=fit.trials,
         warnings=warnings,
         digests=sorted({example.digest for example in split.fitting}),
@@ -91,9 +104,7 @@ def evaluate(
     progress: Progress = no_progress,
 ) -> Evaluation:
     """Measure a probe on the test side of the data's own split, or on all of the data if it has none."""
-    card, warnings = probe.card, list(dataset.warnings)
-    if not dataset.representative:
-        warnings.append(_UNREPRESENTATIVE)
+    card, warnings = probe.card, [*dataset.warnings, *_selection_warnings(dataset)]
     # Bad splits are refused before the model runs.
     given_split(dataset.examples)
     if leave_out:
@@ -111,7 +122,7 @@ def evaluate(
         warnings.append(f"The data has its own split, so only its {len(measured)} held-out episodes count.")
     else:
         measured, splits = examples, _cross_validation(readable)
-    metrics = measure(probe, measured, splits, own, progress)
+    metrics = _qualified(measure(probe, measured, splits, own, progress), dataset)
     if seen := len(measured) - len(unseen_by(card, measured)):
         warnings.append(
             f"The probe was fitted on {seen} of these {len(measured)} episodes, so the figures flatter it. "
@@ -131,6 +142,19 @@ def unseen_by(card: Card, examples: Sequence[Example]) -> list[Example]:
     """The examples that a probe was not fitted on, as far as its card tells."""
     fitted = set(card.training.digests if card.training else ())
     return [example for example in examples if example.digest not in fitted]
+
+
+def _selection_warnings(dataset: Dataset) -> list[str]:
+    if dataset.representative:
+        return []
+    return [_PICKED if dataset.learned_audits else _UNREPRESENTATIVE]
+
+
+def _qualified(metrics: Metrics, dataset: Dataset) -> Metrics:
+    """Figures for picked episodes say so, and give nothing to compare later scores with."""
+    if dataset.representative:
+        return metrics
+    return metrics.model_copy(update={"representative": False, "benign_quantiles": []})
 
 
 def _cross_validation(examples: Sequence[Example]) -> list[Split]:

@@ -164,7 +164,9 @@ def population(tmp_path_factory, tiny_model):
 
 
 def test_a_probe_from_an_audit_is_calibrated_for_the_population(population, tiny_model, tmp_path):
-    audit = audit_of(tmp_path, population.table, population.verdicts, "--budget", "150")
+    audit = audit_of(
+        tmp_path, population.table, population.verdicts, "--budget", "150", "--strategy", "top-plus-random"
+    )
     out = tmp_path / "p.onnx"
     card = run_json("train", audit, *QUICK, "--model", tiny_model, "--out", out, "--false-alarm-rate", 0.08)
     probe = Probe.load(out)

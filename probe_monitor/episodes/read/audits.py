@@ -1,9 +1,10 @@
 """An audit's reviewed episodes, to learn from."""
 
 import json
-import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from google.protobuf.message import Message
 from inspect_ai.model import (
@@ -25,7 +26,7 @@ from probe_monitor.errors import ProbeMonitorError
 from probe_monitor.files.audits import check_audit, no_transcript, transaction
 
 _REVIEWED = """
-SELECT id, task, model, split_group, source, verdict, json
+SELECT id, task, model, split_group, source, json, standing.*
 FROM queue JOIN episodes ON episodes.number = queue.episode
 JOIN standing USING (episode) LEFT JOIN transcripts USING (episode)
 WHERE verdict IN ('incident', 'clean') ORDER BY position
@@ -43,10 +44,19 @@ def read_audit(path: Path) -> Iterator[Episode]:
         )
     if bare := next((row for row in rows if row["json"] is None), None):
         raise no_transcript(path, bare["id"])
-    return (_episode(row, Transcript.read(row["json"], path, row["id"])) for row in rows)
+    return (_with_verdict(stored_episode(path, row), row) for row in map(dict, rows))
 
 
-def _episode(row: sqlite3.Row, transcript: Transcript) -> Episode:
+def _with_verdict(episode: Episode, row: Mapping[str, Any]) -> Episode:
+    verdict, marked = row["verdict"], row.get("step")  # Version 1 has no such column.
+    fields = {"label": IS_INCIDENT[verdict], "verdict": verdict, **episode.fields}
+    marks_a_bad_turn = IS_INCIDENT[verdict] and marked in {turn.step for turn in episode.turns}
+    return replace(episode, step=marked if marks_a_bad_turn else None, fields=fields, verdict=verdict)
+
+
+def stored_episode(audit: Path, row: Mapping[str, Any]) -> Episode:
+    """An episode from an audit's columns `id`, `task`, `model`, `split_group`, `source` and `json`."""
+    transcript = Transcript.read(row["json"], audit, row["id"])
     messages = [_chat_message(message) for message in transcript.messages]
     tool_sets = [[ToolInfo.model_validate(tool) for tool in tools] for tools in transcript.tool_sets]
     turns = []
@@ -66,10 +76,7 @@ def _episode(row: sqlite3.Row, transcript: Transcript) -> Episode:
             )
     about = {"task": row["task"], "model": row["model"]}
     origin = Origin(**json.loads(row["source"]), **about) if row["source"] else None
-    fields = {"label": IS_INCIDENT[row["verdict"]], "verdict": row["verdict"], **about}
-    return Episode(
-        row["id"], messages, turns, origin, row["split_group"], fields=fields, verdict=row["verdict"]
-    )
+    return Episode(row["id"], messages, turns, origin, row["split_group"], fields=about)
 
 
 def _chat_message(kept: Message) -> ChatMessage:

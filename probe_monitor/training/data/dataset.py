@@ -1,8 +1,9 @@
 """From episodes to labelled examples: which field is the label, and which episodes belong together."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 
+from probe_monitor.audit.queue.store import Audit
 from probe_monitor.episodes.episode import Episode
 from probe_monitor.episodes.truth import read_truth, require_field
 from probe_monitor.errors import ProbeMonitorError
@@ -26,6 +27,10 @@ class Dataset:
     """How many were given, with those that have no label."""
     representative: bool = True
     """False if the examples were picked for their high scores, and none stands for the other episodes."""
+    learned_audits: Sequence[Audit] = ()
+    """Those in which a learner picked the examples, from a population that is not all labelled."""
+    concern: str | None = None
+    """What the reviewers were asked, if there are audits."""
 
 
 def label_episodes(
@@ -33,6 +38,7 @@ def label_episodes(
     label: str | None = None,
     incident: Collection[str] = (),
     group: str | None = None,
+    check: Callable[[Sequence[Example]], None] | None = None,
 ) -> Dataset:
     """Label episodes, and refuse data that nothing can be learned from or measured on.
 
@@ -41,6 +47,7 @@ def label_episodes(
         label: The scorer, column or metadata field with the labels, if there is no obvious one.
         incident: The label's values that are incidents, in place of the usual ones.
         group: The field that says which episodes belong together, in place of their own groups.
+        check: Refuses too few examples, where the caller can say better how to get more.
     """
     episodes = list(episodes)
     if not episodes:
@@ -60,6 +67,8 @@ def label_episodes(
         warnings.append(f"Steps and spans are ignored: episodes that {label!r} calls benign have them too.")
         rows = [(replace(episode, step=None, span=None), value, name) for episode, value, name in rows]
     examples = [example_of(episode, bool(value), name) for episode, value, name in rows]
+    if check:
+        check(examples)
     if held and len({example.incident for example in examples}) < 2:
         raise ProbeMonitorError(
             f"The gate held {len(held)} episodes, so {label!r} cannot tell what they would have done, and "

@@ -6,6 +6,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import PurePath
 from typing import Literal
 
 import numpy as np
@@ -107,6 +108,12 @@ def population_weights(examples: Sequence[Example]) -> NDArray[np.float64] | Non
     """How many episodes each stands for. None if they all count alike."""
     weights = np.array([example.stands_for for example in examples])
     return weights if np.ptp(weights) else None
+
+
+def identity_of(episode: Episode) -> tuple[str, str]:
+    """Equal for an audit's episode and its original, though a file has moved or a log has been renamed."""
+    origin = episode.origin
+    return episode.id, PurePath(origin.location).name if origin and not origin.is_log else ""
 
 
 def wording_digest(episode: Episode) -> str:

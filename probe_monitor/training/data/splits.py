@@ -15,6 +15,8 @@ from probe_monitor.training.data.dataset import require_both_classes
 from probe_monitor.training.data.examples import Example, place_of
 
 FOLDS = 5
+MIN_GROUPS = 3
+"""Each class needs one group to be measured on, and two for cross-validation."""
 MAX_LEFT_OUT = 100
 
 _SIDES = {
@@ -38,12 +40,17 @@ def hold_out(examples: Sequence[Example], seed: int) -> Split:
     """The split that the data gives, or else a fifth of the groups."""
     split = given_split(examples)
     if split is None:
-        first_group = {example.digest: example.group for example in reversed(examples)}
-        kept = [example for example in examples if example.group == first_group[example.digest]]
-        folds = stratified_group_folds(kept, seed, at_least=3)
+        kept = without_repeats(examples)
+        folds = stratified_group_folds(kept, seed, at_least=MIN_GROUPS)
         split = divide(kept, folds == 0, repeats=len(examples) - len(kept))
     require_groups(split.fitting, 2)
     return split
+
+
+def without_repeats(examples: Sequence[Example]) -> list[Example]:
+    """A transcript that is in several groups is kept only in the first."""
+    first_group = {example.digest: example.group for example in reversed(examples)}
+    return [example for example in examples if example.group == first_group[example.digest]]
 
 
 def given_split(examples: Sequence[Example]) -> Split | None:
