@@ -14,8 +14,8 @@ from probe_monitor.audit.queue.store import Audit
 from probe_monitor.audit.weighting import sampling_weights
 from probe_monitor.training import population
 
-from support.agents import say, scripted
 from support.agents import run as run_eval
+from support.agents import say, scripted
 from support.audits import read_csv, write_csv
 from support.labelled import chat_rows, refusal, run, run_json, sentences, write_rows
 
