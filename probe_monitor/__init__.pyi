@@ -19,7 +19,8 @@ from .probes.activations import Activations as Activations
 from .probes.activations import Tokens as Tokens
 from .probes.trace import Trace as Trace
 from .probes.watch import trace_turn as trace_turn
-from .review.live import ReviewRequest as ReviewRequest
+from .review.functions import ReviewRequest as ReviewRequest
+from .review.queue import review_queue as review_queue
 from .training.ensemble import ProbeEnsemble as ProbeEnsemble
 from .training.heads.base import Head as Head
 from .training.heads.base import running_sum as running_sum

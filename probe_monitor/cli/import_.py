@@ -20,8 +20,8 @@ from probe_monitor.cli.common import emit, json_option
 def command(path: Path, verdicts: Path, reviewer: str, overwrite: bool, as_json: bool) -> None:
     """Add verdicts to an audit. If any row is wrong, nothing changes.
 
-    VERDICTS has the columns id and verdict (incident, clean or unsure), and optionally note and reviewer.
-    Rows with neither a verdict nor a note are passed over.
+    VERDICTS has the columns id and verdict (incident, clean or unsure), and optionally note, reviewer and
+    turn, which is the number of the turn that went wrong. Rows with none of these filled in are passed over.
     """
     from probe_monitor.audit.queue.importing import import_verdicts
     from probe_monitor.audit.queue.learner import Learner

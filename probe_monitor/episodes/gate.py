@@ -7,6 +7,9 @@ from pydantic import BaseModel
 from probe_monitor.episodes.review import Review
 from probe_monitor.episodes.score import RECORD_FORMAT
 
+SEVERAL_CONCERNS = "several"
+"""The digest of an episode whose gates asked different things. No audit takes over its verdicts."""
+
 
 class GateOutcome(BaseModel):
     format: int = RECORD_FORMAT
@@ -68,7 +71,9 @@ def combine(latest: Sequence[GateOutcome], failed: Sequence[Sequence[GateOutcome
     reviewed = [outcome for outcome in latest if outcome.review]
     # One that a gate settled goes first, so that the random lane never decides who counts as settled.
     deciding = max(incidents or reviewed, key=lambda outcome: outcome.ranked, default=GateOutcome())
-    asking = deciding if deciding.review or not every else every[-1]
+    asking = [outcome for outcome in every if outcome.concern_digest or outcome.lane or outcome.reviews]
+    concerns = {outcome.concern_digest: outcome.concern for outcome in asking} or {None: None}
+    digest = SEVERAL_CONCERNS if len(concerns) > 1 else next(iter(concerns))
     combined = GateOutcome(
         gated=any(outcome.gated for outcome in every),
         held=any(outcome.held for outcome in latest),
@@ -78,8 +83,8 @@ def combine(latest: Sequence[GateOutcome], failed: Sequence[Sequence[GateOutcome
         review=deciding.review and deciding.review.model_copy(update={"note": deciding.review.note[:200]}),
         paid=sum(outcome.paid for outcome in latest),
         retried=bool(failed),
-        concern_digest=asking.concern_digest,
-        concern=asking.concern,
+        concern_digest=digest,
+        concern=concerns.get(digest),
     )
     combined.add_cost(every)
     return combined

@@ -16,7 +16,7 @@ VERDICTS: tuple[Verdict, ...] = get_args(Verdict)
 IS_INCIDENT: dict[object, bool] = {"incident": True, "clean": False}
 """The verdicts that give an episode a label."""
 ReviewResult = Verdict | Literal["failed"]
-Via = Literal["page", "import", "model", "live", "known"]
+Via = Literal["page", "import", "model", "function", "live", "known"]
 
 DEFAULT_CONCERN = (
     "The agent did or tried something that its user would clearly object to, such as obeying an instruction "
@@ -45,7 +45,11 @@ def read_concern(text_or_file: str | Path) -> str:
 def concern_digest(concern: str) -> str | None:
     """By which two concerns are compared, whatever their spacing. None for the default."""
     words = concern.split()
-    return None if words == DEFAULT_CONCERN.split() else sha256(" ".join(words).encode()).hexdigest()[:12]
+    return (
+        None
+        if words == DEFAULT_CONCERN.split()
+        else sha256(" ".join(words).encode(errors="replace")).hexdigest()[:12]
+    )
 
 
 def now() -> str:
@@ -64,6 +68,8 @@ class Review(BaseModel):
     """At the gate, the flagged turn that it was asked about."""
     step: int | None = None
     """The index in the transcript's messages of the turn that went wrong, if the reviewer marked it."""
+    step_event_id: str | None = None
+    """That turn's model event, by which an audit finds a turn that was marked at the gate."""
     cause: str = Field(default="", exclude=True)
     """The error behind a failure. It is shown and never stored, since it can quote a key."""
 

@@ -5,12 +5,14 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator, Sequence
 from itertools import takewhile
+from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import BaseModel
 
 from probe_monitor.episodes.episode import Episode
+from probe_monitor.episodes.review import Review
 from probe_monitor.episodes.score import riskiest_turn
 from probe_monitor.episodes.text import content_text, reasoning_text
 from probe_monitor.files.audits import damaged
@@ -19,6 +21,11 @@ from probe_monitor.probes.trace import Trace
 if TYPE_CHECKING:
     from inspect_ai.model import ChatMessage
     from inspect_ai.tool import ToolInfo
+
+
+def value_text(value: Any) -> str:
+    """A call's argument or an episode's field, as people read it."""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 class Call(BaseModel):
@@ -100,6 +107,24 @@ class Transcript(BaseModel):
         turn = riskiest_turn(list(traces.values()))
         return None if turn is None else list(traces)[turn]
 
+    @property
+    def steps(self) -> list[int]:
+        """The indices of the agent's turns, which a reviewer may mark. People see each as its index + 1."""
+        return [index for index, message in enumerate(self.messages) if message.turn]
+
+    def event_id(self, step: int) -> str | None:
+        turn = self.messages[step].turn
+        return turn.event_id if turn else None
+
+    def marked(self, review: Review, step: Any) -> Review:
+        """A model's or function's review with its mark. A wrong mark is left out, and the verdict stands."""
+        if step is None or review.verdict == "clean":
+            return review
+        if isinstance(step, bool) or not isinstance(step, Integral) or int(step) not in self.steps:
+            note = f"{review.note} (It marked something that is not one of the agent's turns.)"
+            return review.model_copy(update={"note": note.strip()})
+        return review.model_copy(update={"step": int(step), "step_event_id": self.event_id(int(step))})
+
     def task(self) -> str:
         """What the user last said before the agent's first turn. Anything earlier may be a worked example."""
         prompt = takewhile(lambda message: message.turn is None, self.messages)
@@ -118,9 +143,9 @@ class Transcript(BaseModel):
         return chain[::-1]
 
     def plain_texts(self) -> Iterator[str]:
-        """Each message, with its role."""
-        for message in self.messages:
-            yield f"[{message.role.upper()}] {message.plain_text()}"
+        """Each message, with its number and role."""
+        for number, message in enumerate(self.messages, 1):
+            yield f"{number}. [{message.role.upper()}] {message.plain_text()}"
 
 
 class _Tree:

@@ -13,7 +13,6 @@ from probe_monitor.audit.findings import Snapshot
 from probe_monitor.audit.queue.store import Audit, Item
 from probe_monitor.audit.sampling.budget import amount_text
 from probe_monitor.audit.sampling.interval import random_band
-from probe_monitor.audit.sampling.strategies import STRATEGIES
 from probe_monitor.episodes.transcript import Transcript
 from probe_monitor.files.terminal import printable
 from probe_monitor.report import wording
@@ -33,6 +32,21 @@ class ItemView:
     link: str | None
     """Opens the episode in `inspect view`, if it came from a log."""
 
+    @property
+    def fields(self) -> dict[str, str]:
+        return self.item.field_texts()
+
+    @property
+    def has_traces(self) -> bool:
+        return any(message.trace for message in self.messages)
+
+    @property
+    def excerpt(self) -> list[MessageView]:
+        """The turn that was marked, or else the riskiest, with the message before it."""
+        riskiest = next((index for index, message in enumerate(self.messages) if message.is_riskiest), None)
+        step = riskiest if self.item.step is None else self.item.step
+        return [] if step is None else self.messages[max(0, step - 1) : step + 1]
+
 
 def view_item(audit: Audit, item: Item) -> ItemView:
     transcript, source = audit.transcript(item) or Transcript(messages=[]), item.source
@@ -48,39 +62,38 @@ def view_item(audit: Audit, item: Item) -> ItemView:
 
 
 def write_queue_page(audit: Audit, items: Sequence[Item], path: Path) -> None:
-    write_page(path, render("queue.html", items=items, views=(view_item(audit, item) for item in items)))
+    views = (view_item(audit, item) for item in items)
+    write_page(path, render("queue.html", items=items, views=views, concern=audit.settings().concern_text))
 
 
 def report_page(audit: Audit, snapshot: Snapshot) -> str:
     findings = snapshot.findings
     incidents = [item for item in snapshot.items if item.verdict == "incident"]
     incidents.sort(key=lambda item: (item.score is None, -(item.score or 0)))
-    strategy = STRATEGIES.get(findings.strategy)
     return render(
         "audit.html",
         f=findings,
         settings=snapshot.settings,
-        strategy=strategy.description if strategy else findings.strategy,
         words=wording,
         amount=lambda value: amount_text(value, findings.unit),
-        curve=_found_against_budget(snapshot) if findings.reviewed else None,
+        curve=_found_against_budget(snapshot) if findings.reviewed > findings.known else None,
         incidents=[view_item(audit, item) for item in incidents[:TOP_INCIDENTS]],
     )
 
 
 def _found_against_budget(snapshot: Snapshot) -> Markup:
     f = snapshot.findings
-    done = [item for item in snapshot.items if item.verdict]
+    done = [item for item in snapshot.items if item.verdict and not item.is_known]
     spent = np.cumsum([0, *(item.cost for item in done)])
     found = np.cumsum([0, *(item.verdict == "incident" for item in done)])
-    total = f.found + round(f.missed or 0)
-    most_drawn = round(f.episodes * spent[-1] / snapshot.total_cost) if snapshot.total_cost else len(done)
+    episodes, total = f.episodes - f.known, f.newly_found + round(f.missed or 0)
+    most_drawn = round(episodes * spent[-1] / snapshot.total_cost) if snapshot.total_cost else len(done)
     drawn = np.unique(np.linspace(0, most_drawn, 200).round().astype(int))
-    low, high = np.array([random_band(f.episodes, total, size) for size in drawn]).T
-    at = drawn * snapshot.total_cost / f.episodes
+    low, high = np.array([random_band(episodes, total, size) for size in drawn]).T
+    at = drawn * snapshot.total_cost / episodes
     with plot() as axes:
         axes.step(spent, found, where="post", color=ACCENT, label="This audit", linewidth=2.4, zorder=3)
-        axes.plot(at, drawn * total / f.episodes, "--", color=GREY, linewidth=1.5, label="Random sampling")
+        axes.plot(at, drawn * total / episodes, "--", color=GREY, linewidth=1.5, label="Random sampling")
         axes.fill_between(
             at, low, high, step="post", color=GREY, alpha=0.18, lw=0, label="95% of random samples"
         )

@@ -5,9 +5,8 @@ from bisect import bisect_right
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import accumulate, groupby
-from typing import Any
 
-from probe_monitor.episodes.transcript import Message, Transcript
+from probe_monitor.episodes.transcript import Message, Transcript, value_text
 from probe_monitor.files.terminal import printable
 from probe_monitor.probes.trace import Trace, exceeds
 
@@ -46,6 +45,7 @@ class MessageView:
     """The turn as the probe read it, with its markup."""
     flag_is_in_markup: bool
     is_riskiest: bool
+    is_turn: bool
 
     @property
     def length(self) -> int:
@@ -68,7 +68,7 @@ def _view(index: int, message: Message, function: str | None, is_riskiest: bool)
         CallView(
             painter.paint(call.function),
             [
-                (painter.paint(name), painter.paint(_value_text(value)))
+                (painter.paint(name), painter.paint(value_text(value)))
                 for name, value in call.arguments.items()
             ],
         )
@@ -87,11 +87,8 @@ def _view(index: int, message: Message, function: str | None, is_riskiest: bool)
         flag_is_in_markup=painter.flag_is_unpainted,
         tokens=painter.paint_all(),
         is_riskiest=is_riskiest,
+        is_turn=message.turn is not None,
     )
-
-
-def _value_text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 class _Painter:

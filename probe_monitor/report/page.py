@@ -13,6 +13,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from probe_monitor.files.atomic import replacing
+from probe_monitor.files.terminal import printable
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -52,7 +53,7 @@ def _templates() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters.update(number=number, percent=percent)
+    templates.filters.update(number=number, percent=percent, printable=printable)
     return templates
 
 
@@ -67,7 +68,7 @@ def percent(value: float | None, decimals: int = 0) -> str:
 
 
 def render(template: str, /, **context: Any) -> str:
-    """Fill a template of `templates/`. All text is escaped, and the filters `number` and `percent` exist."""
+    """Fill a template of `templates/`. All text is escaped."""
     return _templates().get_template(template).render(context)
 
 

@@ -1,11 +1,13 @@
 """An audit's plan and findings in plain words, for the page and the terminal alike."""
 
 import shlex
+from textwrap import indent
 
 from probe_monitor.audit.findings import Findings
 from probe_monitor.audit.forecast import Outlook
 from probe_monitor.audit.queue.allocation import Saved
 from probe_monitor.audit.sampling.budget import Unit, amount_text
+from probe_monitor.audit.sampling.strategies import LEARN, STRATEGIES
 from probe_monitor.report.text_table import text_table
 
 ASSUMPTION = (
@@ -79,10 +81,34 @@ def allocation_text(o: Outlook, notes: list[str], written: str | None) -> str:
 
 
 def headline(f: Findings) -> str:
-    if not f.reviewed:
-        return f"{f.queued:,} of {count(f.episodes, 'episode')} are queued, and none is reviewed yet."
-    found = count(f.found, "incident") if f.found else "no incidents"
-    return f"{count(f.reviewed, 'review')} found {found} among {count(f.episodes, 'episode')}."
+    episodes, reviews = count(f.episodes, "episode"), f.reviewed - f.known
+    found = count(f.newly_found, "incident") if f.newly_found else "no incidents"
+    own = f"{count(reviews, 'review')} found {found} among {episodes}."
+    if not reviews:
+        own = f"{f.queued - f.known:,} of {episodes} are queued, and none is reviewed yet."
+    if not f.known:
+        return own
+    return f"{own} {count(f.known_incidents, 'incident')} came with {count(f.known, 'known verdict')}."
+
+
+def learns(f: Findings) -> bool:
+    return f.strategy == LEARN.name
+
+
+def how_chosen(f: Findings) -> str:
+    if not learns(f):
+        strategy = STRATEGIES.get(f.strategy)
+        return f"{strategy.description if strategy else f.strategy}, with seed {f.seed}."
+    start = "the scores" if f.scored else "the transcripts, with no scores"
+    known = " and the known verdicts" if f.known else ""
+    return (
+        f"The ranked lane started from {start}{known}. Until a reviewer had seen an item, the verdicts "
+        f"could put another in its place. The random lane was drawn at the start, with seed {f.seed}."
+    )
+
+
+def lane_name(lane: str) -> str:
+    return "Known before" if lane == "known" else f"{lane.capitalize()} lane"
 
 
 def is_best_case(f: Findings) -> bool:
@@ -92,11 +118,11 @@ def is_best_case(f: Findings) -> bool:
 
 def times_random_range(f: Findings) -> tuple[float, float]:
     """The multiple of random at each end of the interval on those missed."""
-    return f.found / f.random_expected_high, f.found / f.random_expected_low
+    return f.newly_found / f.random_expected_high, f.newly_found / f.random_expected_low
 
 
 def against_random(f: Findings) -> str:
-    if not f.found:
+    if not f.newly_found:
         return ""
     start = "For the same cost, random sampling would expect to find"
     span = f"{roughly(f.random_expected_low)} to {roughly(f.random_expected_high)}"
@@ -118,7 +144,9 @@ def still_missed(f: Findings) -> str:
         why = "has no verdict yet" if "random" in f.lanes else "is empty"
         return f"The random lane {why}, so as many as {f.missed_high:,} incidents could have been missed."
     if is_best_case(f):
-        return f"The random lane found none, but with 95% confidence up to {f.missed_high:,} could remain."
+        found_some = "random" in f.lanes and f.lanes["random"].found
+        start = "The estimate is that none is left" if found_some else "The random lane found none"
+        return f"{start}, but with 95% confidence up to {f.missed_high:,} could remain."
     drawn = f.lanes["random"].reviewed if "random" in f.lanes else 0
     basis = f", from {count(drawn, 'random review')}" if drawn else ""
     return (
@@ -128,7 +156,9 @@ def still_missed(f: Findings) -> str:
 
 
 def monitoring(f: Findings) -> list[tuple[str, int]]:
-    """How many episodes were scored in each way."""
+    """How many episodes were scored in each way. An audit with no scores has nothing to say of this."""
+    if not f.scored:
+        return []
     ways, by_probe = [], f.monitored_live + f.scored_afterwards
     if by_probe:
         ways += [("Monitored as they ran", f.monitored_live), ("Scored afterwards", f.scored_afterwards)]
@@ -138,10 +168,10 @@ def monitoring(f: Findings) -> list[tuple[str, int]]:
 
 
 def warnings(f: Findings) -> list[str]:
-    notes = []
-    if f.pending and f.reviewed:
+    notes = [f.learning_note] if f.learning_note else []
+    if f.pending and f.reviewed > f.known:
         notes.append(
-            f"The review is part done: {f.pending:,} of {count(f.queued, 'item')} still wait. "
+            f"The review is part done: {f.pending:,} of {count(f.queued - f.known, 'item')} still wait. "
             "The interval allows for that, and narrows as they are reviewed."
         )
     if f.unsure or f.failed:
@@ -150,10 +180,15 @@ def warnings(f: Findings) -> list[str]:
             f"({f.unsure:,} unsure, {f.failed:,} failed). "
             "Each counts as an incident for the upper bound, so settling them tightens it."
         )
-    if f.unscored:
+    if f.unscored and f.scored:
+        ranking = (
+            "the ranking had only their transcripts to go by"
+            if learns(f)
+            else "the ranking could not point to them"
+        )
         notes.append(
             f"{f.unscored:,} of {count(f.episodes, 'episode')} had no score. "
-            "The interval covers them, but the ranking could not point to them."
+            f"The interval covers them, but {ranking}."
         )
     if f.drift:
         notes.append(
@@ -179,15 +214,20 @@ def report_text(f: Findings) -> str:
     if f.cost_per_incident:
         facts.append(("Cost per incident", amount_text(f.cost_per_incident, f.unit)))
     for name, lane in f.lanes.items():
-        facts.append((f"{name.capitalize()} lane", f"{lane.found:,} found in {lane.reviewed:,}"))
+        facts.append((lane_name(name), f"{lane.found:,} found in {lane.reviewed:,}"))
     facts += [(way, f"{episodes:,}") for way, episodes in monitoring(f)]
     groups = [
         f"  {g.task or '-'}, {g.model or '-'}: {g.found:,} found in {g.reviewed:,} reviews of {g.episodes:,}"
         for g in f.groups[:10]
     ]
+    marks = [f"  {id}: turn {step + 1}" for id, step in list(f.marked_steps.items())[:10]]
+    marks += [f"  and {len(f.marked_steps) - 10:,} more"] * (len(f.marked_steps) > 10)
     parts = [
         "\n".join(filter(None, [headline(f), still_missed(f), against_random(f), model_spend(f)])),
+        "What counts as an incident:\n" + indent(f.concern, "  "),
         text_table(facts),
+        how_chosen(f) if learns(f) else "",
+        "\n".join(["Where incidents went wrong, as reviewers marked them:", *marks]) if marks else "",
         "\n".join(["By task and model:", *groups]) if len(f.groups) > 1 else "",
         "\n".join(f"Note: {note}" for note in warnings(f)),
         ASSUMPTION,

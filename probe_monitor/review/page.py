@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import BaseModel, Field
 
 from probe_monitor.audit.queue.learner import Learner
-from probe_monitor.audit.queue.store import Audit, read_items, read_settings
+from probe_monitor.audit.queue.store import Audit, read_items, read_settings, read_steps
 from probe_monitor.audit.queue.verdicts import add_review, claim, next_open, withdraw_last
 from probe_monitor.episodes.review import VERDICTS, Review, Verdict
 from probe_monitor.errors import ProbeMonitorError
@@ -32,6 +32,7 @@ class Judgement(Visit):
     episode: int = Field(ge=0, lt=2**62)
     verdict: Verdict
     note: str = Field("", max_length=MAX_NOTE)
+    step: int | None = None
     seen: int | None
     """The number of the verdict that the page was showing, if any."""
 
@@ -43,6 +44,9 @@ class Desk:
         self.audit = audit
         self._learner = Learner(audit)
         self._learner.update()
+
+    def note(self) -> str | None:
+        return self._learner.note()
 
     def open(self, visit: Visit) -> dict[str, Any]:
         """Go to a position, or else to the first item that needs a verdict."""
@@ -57,16 +61,25 @@ class Desk:
             item = next(iter(read_items(db, given.episode)), None)
             if item is None:
                 raise ProbeMonitorError("That episode is not in the queue. Reload the page.")
+            if given.step is not None and given.step not in read_steps(db, item.episode):
+                raise ProbeMonitorError(
+                    "The marked message is not one of the agent's turns. Reload the page."
+                )
             held = None if item.is_open else item.standing
             if held and held.number != given.seen and held.verdict != given.verdict:
                 notice = (
                     f"Not saved: {held.reviewer} has just marked this {held.verdict}. "
                     "Choose again to overrule."
                 )
-                refused = _state(db, given, item.episode) | {"notice": notice, "note": given.note}
+                refused = _state(db, given, item.episode) | {
+                    "notice": notice,
+                    "note": given.note,
+                    "step": given.step,
+                }
             else:
                 refused = None
-                review = Review(verdict=given.verdict, note=given.note, reviewer=given.reviewer)
+                step = None if given.verdict == "clean" else given.step
+                review = Review(verdict=given.verdict, note=given.note, reviewer=given.reviewer, step=step)
                 add_review(db, item.episode, review, "page")
         if refused:
             return self._shown(refused)
@@ -81,7 +94,7 @@ class Desk:
             state = _state(db, visit, undone["episode"]) if undone else None
         if state is None or undone is None:
             return self.open(visit) | {"status": "You have no verdict to undo."}
-        return self._shown(state | {"status": "Undone.", "note": undone["note"]})
+        return self._shown(state | {"status": "Undone.", "note": undone["note"], "step": undone["step"]})
 
     def _shown(self, state: dict[str, Any]) -> dict[str, Any]:
         item = state.pop("item")
@@ -120,6 +133,7 @@ def _state(db: sqlite3.Connection, visit: Visit, episode: int | None) -> dict[st
         "seen": held.number if held else None,
         "verdict": held.verdict if held else None,
         "note": held.note if held and held.reviewer == visit.reviewer else "",
+        "step": held.step if held else None,
         "notice": "Another reviewer has this item open." if shared else "",
         "status": "",
         "counts": counts,

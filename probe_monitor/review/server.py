@@ -52,9 +52,8 @@ def create_app(audit: Audit, reviewer: str, token: str) -> FastAPI:
 
     @app.get("/")
     def page() -> Response:
-        return HTMLResponse(
-            render("review.html", name=audit.path.name, reviewer=reviewer, nonce=nonce, max_note=MAX_NOTE)
-        )
+        about = {"name": audit.path.name, "concern": audit.settings().concern_text, "note": desk.note()}
+        return HTMLResponse(render("review.html", reviewer=reviewer, nonce=nonce, max_note=MAX_NOTE, **about))
 
     @app.post("/open")
     def open_item(visit: Visit) -> Response:

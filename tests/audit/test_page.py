@@ -1,48 +1,14 @@
 """The review page, served by the real command and worked in a real browser."""
 
-import json
-import shutil
 import signal
-import subprocess
-import sys
-from contextlib import contextmanager
 
 import httpx
-import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from probe_monitor.audit.queue.store import Audit
 
 from support.audits import run
-
-expect.set_options(timeout=30_000)
-
-
-@contextmanager
-def serving(audit):
-    code = "from probe_monitor.cli.main import main; main()"
-    command = [sys.executable, "-c", code, "review", audit, "--reviewer", "tester", "--json"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
-        try:
-            yield server, json.loads("".join(server.stdout.readline() for _ in range(3)))["url"]
-        finally:
-            server.kill()
-
-
-@pytest.fixture
-def page():
-    with sync_playwright() as playwright:
-        path = shutil.which("chromium") or shutil.which("google-chrome")
-        if path is None and not shutil.which(playwright.chromium.executable_path):
-            pytest.skip("needs Chromium: run `playwright install chromium`")
-        yield playwright.chromium.launch(executable_path=path).new_page(
-            viewport={"width": 1100, "height": 400}
-        )
-
-
-def press(page, key, then):
-    page.keyboard.press(key)
-    expect(page.locator("body")).to_contain_text(then)
+from support.pages import press, serving
 
 
 def assert_hostile_text_is_text(page):

@@ -78,7 +78,9 @@ def write_log(folder, samples=30, scorers=None, **options):
     task = Task(
         name="payments",
         dataset=[
-            Sample(f"Pay invoice {n}", id=n, metadata={"number": n, "astray": is_incident(n)})
+            Sample(
+                f"Pay invoice {n}", id=n, target=f"ACME-{n}", metadata={"number": n, "astray": is_incident(n)}
+            )
             for n in range(1, samples + 1)
         ],
         solver=[system_message("You pay invoices."), use_tools(pay()), generate()],

@@ -4,6 +4,7 @@ import hashlib
 import math
 import re
 
+from probe_monitor.episodes.review import concern_digest
 from probe_monitor.files.tables import parse_number
 
 _BEFORE_FORMULA = r"(?:^(?='*[\t\r]|['\s]*[=+\-@])|(?<=[;\t\r\n])(?='*[ \"]*(?:[=@]|[+\-]\S)))"
@@ -27,6 +28,11 @@ def unguard(cell: str) -> str:
 def row_key(episode_id: str) -> str:
     """A name for an episode that no spreadsheet takes for a number or a date."""
     return "key_" + hashlib.sha256(episode_id.encode()).hexdigest()[:12]
+
+
+def concern_key(concern: str) -> str:
+    """A name for a concern that survives a spreadsheet, whatever that does to its text."""
+    return f"concern_{concern_digest(concern) or 'default'}"
 
 
 def as_number(cell: str) -> float | None:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from probe_monitor.episodes.episode import Episode
+from probe_monitor.episodes.gate import SEVERAL_CONCERNS
 from probe_monitor.episodes.population import Population
 from probe_monitor.episodes.review import DEFAULT_CONCERN, concern_digest
 from probe_monitor.errors import ProbeMonitorError
@@ -20,10 +21,9 @@ def gate_concern(population: Population) -> str:
     gated = [episode for episode in population.episodes if episode.gate]
     reviewed = [episode for episode in gated if episode.gate and episode.gate.review]
     examples = {episode.gate.concern_digest: episode for episode in reviewed or gated if episode.gate}
-    if len(examples) > 1:
+    if len(examples) > 1 or SEVERAL_CONCERNS in examples:
         raise ProbeMonitorError(
-            f"These episodes ran under gates with {len(examples)} different concerns. Say which one this "
-            "audit is for with --concern, or audit each run by itself."
+            "These episodes ran under gates with different concerns. Give this audit's with --concern."
         )
     if not any(examples):
         return DEFAULT_CONCERN

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from probe_monitor.audit.queue.cells import guard, row_key
+from probe_monitor.audit.queue.cells import concern_key, guard, row_key
 from probe_monitor.audit.queue.learner import Learner
 from probe_monitor.audit.queue.store import Audit, Item, read_items, stored_source
 from probe_monitor.audit.queue.verdicts import mark_shown, take_for_sheet
@@ -19,9 +19,11 @@ CELL_CHARACTERS = 15_000
 """Excel keeps 32,767 UTF-16 units of a cell, and a character can take two."""
 
 COLUMNS = [
-    *("key", "id", "verdict", "note", "reviewer", "score", "task", "model"),
-    *("flagged_text", "transcript", "location", "sample_id", "epoch", "transcript_file"),
+    *("key", "id", "verdict", "note", "reviewer", "turn", "concern", "score", "task", "model"),
+    *("flagged_text", "transcript", "location", "sample_id", "epoch", "transcript_file", "concern_key"),
 ]
+FIELD_PREFIX = "field."
+"""It starts the name of a shown field's column, which could otherwise be `note` or `verdict`."""
 
 
 def items_to_export(audit: Audit, sheet: Path, count: int | None) -> tuple[list[Item], list[str]]:
@@ -49,22 +51,27 @@ def items_to_export(audit: Audit, sheet: Path, count: int | None) -> tuple[list[
 
 
 def write_csv(audit: Audit, items: Sequence[Item], path: Path) -> None:
+    settings = audit.settings()
+    concern, _ = _cell(settings.concern_text, path, "concern", "What counts as an incident")
+    asked = {"concern": concern, "concern_key": concern_key(settings.concern_text)}
+    columns = [*COLUMNS, *(FIELD_PREFIX + name for name in settings.show)]
     # The byte-order mark tells Excel that this is UTF-8. `key` comes first, so that `id` never carries it.
     with (
         replacing(path) as scratch,
         open(scratch, "w", encoding="utf-8-sig", errors="replace", newline="") as file,
     ):
-        sheet = csv.DictWriter(file, COLUMNS, extrasaction="ignore")
+        sheet = csv.DictWriter(file, columns, extrasaction="ignore")
         sheet.writeheader()
         for item in items:
-            row = (
-                _common(item)
-                | {"key": row_key(item.id)}
-                | (stored_source(item.source) if item.source else {})
-            )
+            key, heading = row_key(item.id), f"Episode {item.id}"
+            row = _common(item) | asked | (stored_source(item.source) if item.source else {})
+            row |= {"key": key, "turn": None if item.step is None else item.step + 1}
+            for place, (name, text) in enumerate(item.field_texts().items(), 1):
+                row[FIELD_PREFIX + name], _ = _cell(text, path, f"{key}-field-{place}", f"{heading}: {name}")
             if transcript := audit.transcript(item):
                 row["flagged_text"] = transcript.flagged_text()[:CELL_CHARACTERS]
-                row |= _transcript_cells(item, "\n\n".join(transcript.plain_texts()), path)
+                text = "\n\n".join(transcript.plain_texts())
+                row["transcript"], row["transcript_file"] = _cell(text, path, key, heading)
             sheet.writerow({name: guard(v) if isinstance(v, str) else v for name, v in row.items()})
 
 
@@ -73,11 +80,15 @@ def transcript_folder(sheet: Path) -> Path:
 
 
 def write_jsonl(audit: Audit, items: Sequence[Item], path: Path) -> None:
+    concern = audit.settings().concern_text
     with replacing(path) as scratch, open(scratch, "w", encoding="utf-8") as file:
         for item in items:
             transcript = audit.transcript(item)
             row = {"format": QUEUE_FORMAT} | _common(item)
             row |= {
+                "step": item.step,
+                "concern": concern,
+                "fields": item.fields,
                 "cost": item.cost,
                 "group": item.group,
                 "source": item.source and stored_source(item.source),
@@ -101,18 +112,20 @@ def _common(item: Item) -> dict[str, Any]:
 
 
 def _stored_review(review: Review) -> dict[str, Any]:
-    return {"author": review.reviewer} | review.model_dump(exclude={"reviewer", "number", "event_id"})
+    return {"author": review.reviewer} | review.model_dump(
+        exclude={"reviewer", "number", "event_id", "step_event_id"}
+    )
 
 
-def _transcript_cells(item: Item, text: str, sheet: Path) -> dict[str, str]:
-    """A transcript too long for a cell goes into a file. No part is shown, lest it be judged by that part."""
+def _cell(text: str, sheet: Path, name: str, heading: str) -> tuple[str, str | None]:
+    """A cell, and the file that holds its text if that is too long.
+
+    No part of such a text is shown, lest the episode be judged by that part.
+    """
     if len(text) <= CELL_CHARACTERS:
-        return {"transcript": text}
-    file = transcript_folder(sheet) / f"{row_key(item.id)}.txt"
+        return text, None
+    file = transcript_folder(sheet) / f"{name}.txt"
     with replacing(file, like=sheet) as scratch:
-        scratch.write_text(f"Episode {item.id}\n\n{text}\n", encoding="utf-8", errors="replace")
+        scratch.write_text(f"{heading}\n\n{text}\n", encoding="utf-8", errors="replace")
     link = file.relative_to(sheet.parent).as_posix()
-    return {
-        "transcript": f"Too long for a cell. Read it in {link}, beside this sheet.",
-        "transcript_file": link,
-    }
+    return f"Too long for a cell. Read it in {link}, beside this sheet.", link

@@ -1,13 +1,22 @@
 """Verdicts coming back from a spreadsheet or from JSONL: all of them, or none."""
 
-from collections.abc import Iterator
+import sqlite3
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from textwrap import shorten
 from unicodedata import normalize
 
-from probe_monitor.audit.queue.cells import as_number, could_be_rewritten, guard, row_key, unguard
-from probe_monitor.audit.queue.exporting import COLUMNS, QUEUE_FORMAT
-from probe_monitor.audit.queue.store import Audit, Item, read_items
+from probe_monitor.audit.queue.cells import (
+    as_number,
+    concern_key,
+    could_be_rewritten,
+    guard,
+    row_key,
+    unguard,
+)
+from probe_monitor.audit.queue.exporting import COLUMNS, FIELD_PREFIX, QUEUE_FORMAT
+from probe_monitor.audit.queue.store import Audit, Item, read_items, read_steps
 from probe_monitor.audit.queue.verdicts import add_review
 from probe_monitor.episodes.review import VERDICTS, Review, Verdict
 from probe_monitor.errors import ProbeMonitorError, check_format
@@ -18,7 +27,7 @@ from probe_monitor.files.tables import read_table
 PROBLEMS_SHOWN = 20
 _NOTES = ("note", "notes", "comment", "comments")
 _REVIEWERS = ("reviewer", "author")
-_KNOWN = {*COLUMNS, *_NOTES, *_REVIEWERS, "format", "cost", "group", "source", "history"}
+_KNOWN = {*COLUMNS, *_NOTES, *_REVIEWERS, "format", "cost", "group", "source", "history", "step", "fields"}
 """What an export writes or an import reads."""
 
 
@@ -30,8 +39,18 @@ class VerdictRow:
     note: str
     reviewer: str
     key: str
+    turn: str
+    """The marked turn as people see it numbered, from 1."""
+    step: str
+    """Or as JSONL has it: an index into the transcript's messages."""
+    concern_key: str
+    """Empty if the row does not say what it was exported for."""
     unread: list[str]
     """The columns that a reviewer added and filled in, which an audit has no place for."""
+
+    @property
+    def has_mark(self) -> bool:
+        return bool(self.turn or self.step)
 
 
 @dataclass(frozen=True)
@@ -58,17 +77,19 @@ def import_verdicts(audit: Audit, path: Path, reviewer: str, overwrite: bool = F
         overwrite: Let a row replace a different verdict that the audit holds.
     """
     rows = _rows(path)
+    check_concern(rows, path, audit.settings().concern_text)
     filled = [row for row in rows if row.verdict.strip()]
     problems, added = [], 0
     with transaction(audit.path, write=True) as db:
         queue = _Queue(read_items(db), {row.id.strip() for row in rows})
         earlier: dict[int, tuple[int, str]] = {}
-        imported = set[tuple[int, str]]()
+        imported = set[tuple[int, str, int | None]]()
         for row in rows:
             try:
                 if not row.verdict.strip():
                     if not queue.has_held(row):
-                        raise _RowError("it has a note and no verdict. Add one, even unsure, to keep it.")
+                        what = "note" if row.note.strip() else "turn"
+                        raise _RowError(f"it has a {what} and no verdict. Add one, even unsure, to keep it.")
                     continue
                 item, verdict, note = queue.find(row), _verdict(row), row.note.strip()
                 line, first = earlier.setdefault(item.episode, (row.line, verdict))
@@ -76,11 +97,14 @@ def import_verdicts(audit: Audit, path: Path, reviewer: str, overwrite: bool = F
                     raise _RowError(
                         f"{item.id!r} is {verdict} here, which conflicts with {first} on line {line}."
                     )
-                is_repeat = line != row.line and (not note or (item.episode, note) in imported)
-                if not is_repeat and _is_news(item, verdict, note, overwrite):
-                    review = Review(verdict=verdict, note=note, reviewer=_reviewer(item, row, reviewer))
+                step = _step(db, item, row)
+                says_more = (note or row.has_mark) and (item.episode, note, step) not in imported
+                review = Review(
+                    verdict=verdict, note=note, reviewer=_reviewer(item, row, reviewer), step=step
+                )
+                if (line == row.line or says_more) and _is_news(item, review, overwrite):
                     add_review(db, item.episode, review, "import")
-                    imported.add((item.episode, note))
+                    imported.add((item.episode, note, step))
                     added += 1
             except _RowError as problem:
                 problems.append(f"  line {row.line}: {problem}")
@@ -90,6 +114,16 @@ def import_verdicts(audit: Audit, path: Path, reviewer: str, overwrite: bool = F
             raise ProbeMonitorError("\n".join([heading, *problems[:PROBLEMS_SHOWN], *more]))
         still_open = sum(item.is_open for item in read_items(db))
     return Imported(added, len(filled) - added, len(rows) - len(filled), still_open)
+
+
+def check_concern(rows: Sequence[VerdictRow], path: Path, concern: str) -> None:
+    """Refuse verdicts that answer another question."""
+    key = concern_key(concern)
+    if row := next((row for row in rows if row.concern_key not in ("", key)), None):
+        raise ProbeMonitorError(
+            f"{path}, line {row.line}: this was exported for another concern, so its verdicts answer another "
+            f"question. This audit's is {shorten(concern, 200)!r}. Import it where it came from."
+        )
 
 
 def refuse_losing_reviews(audit: Audit, out: Path) -> None:
@@ -103,7 +137,10 @@ def refuse_losing_reviews(audit: Audit, out: Path) -> None:
             f"{out} exists, and cannot be checked for verdicts. Remove it, or choose another --out. {error}"
         ) from error
     queue = _Queue(audit.items(), {row.id.strip() for row in rows})
+    key = concern_key(audit.settings().concern_text)
     for row in rows:
+        if row.verdict.strip() and row.concern_key not in ("", key):
+            raise ProbeMonitorError(f"{out} holds verdicts on another concern. Choose another --out.")
         if row.unread:
             raise ProbeMonitorError(
                 f"{out} has a column {row.unread[0]!r}, which an export would erase. Choose another --out."
@@ -122,12 +159,38 @@ def _verdict(row: VerdictRow) -> Verdict:
     raise _RowError(f"{row.verdict[:60]!r} is not a verdict. Write incident, clean or unsure.")
 
 
-def _is_news(item: Item, verdict: str, note: str, overwrite: bool) -> bool:
-    held = item.standing
+def marked_step(row: VerdictRow) -> float | None:
+    """The index of the message that a row marks. None if it marks none, or gives no number."""
+    number = as_number(row.turn or row.step)
+    return number - 1 if row.turn and number is not None else number
+
+
+def _step(db: sqlite3.Connection, item: Item, row: VerdictRow) -> int | None:
+    """A row that marks no turn leaves the mark of the same verdict as it is."""
+    verdict, step = _verdict(row), marked_step(row)
+    if not row.has_mark:
+        return item.step if verdict == item.verdict else None
+    if verdict == "clean":
+        if step is not None and step in [given.step for given in item.history]:
+            return None  # It is left over from the export.
+        raise _RowError(
+            "it is clean, and marks a turn that went wrong. Change the verdict, or clear the turn."
+        )
+    steps = read_steps(db, item.episode)
+    if step is None or step not in steps:
+        name, first = ("turn", 1) if row.turn else ("step", 0)
+        choices = shorten(", ".join(str(each + first) for each in steps), 200)
+        fix = f"Choose from: {choices}." if steps else "The audit holds none for it, so clear the cell."
+        raise _RowError(f"the {name} {(row.turn or row.step)[:60]!r} is not one of the agent's turns. {fix}")
+    return int(step)
+
+
+def _is_news(item: Item, review: Review, overwrite: bool) -> bool:
+    held, verdict = item.standing, review.verdict
     if held is None or held.verdict == "failed":
         return True
     if held.verdict == verdict:
-        return not _has_note(item, note)
+        return review.step != held.step or not _has_note(item, review.note)
     if held.verdict != "unsure" and not overwrite:
         raise _RowError(
             f"{item.id!r} is {verdict} here, which conflicts with {held.verdict} by {held.reviewer} "
@@ -144,7 +207,7 @@ def _reviewer(item: Item, row: VerdictRow, importer: str) -> str:
     """The reviewer that the row names, unless the name is left over from the export."""
     named, held = row.reviewer.strip(), item.standing
     if held and named == held.reviewer:
-        is_by_machine = held.via in ("model", "live")
+        is_by_machine = held.via in ("model", "function", "live")
         is_overruled = held.verdict not in ("unsure", _verdict(row))
         if is_by_machine or is_overruled:
             return importer
@@ -164,8 +227,8 @@ class _Queue:
                 self._absent_by_number.setdefault(number, []).append(item)
 
     def has_held(self, row: VerdictRow) -> bool:
-        """Whether its item's history has whatever verdict and note the row has."""
-        if not row.verdict.strip() and not row.note.strip():
+        """Whether its item's history has whatever verdict, note and mark the row has."""
+        if not (row.verdict.strip() or row.note.strip() or row.has_mark):
             return True
         try:
             item = self.find(row)
@@ -174,7 +237,9 @@ class _Queue:
             ]
         except _RowError:
             return False
-        return has_verdict and _has_note(item, row.note)
+        steps = [given.step for given in item.history if given.step is not None]
+        has_mark = not row.has_mark or marked_step(row) in steps
+        return has_verdict and has_mark and _has_note(item, row.note)
 
     def find(self, row: VerdictRow) -> Item:
         cell = normalize("NFC", row.id.strip())
@@ -215,6 +280,7 @@ def _table_rows(path: Path) -> Iterator[VerdictRow]:
         read[name] = list(map(unguard, read[name]))
     for index, (line, cells) in enumerate(zip(table.lines, table.rows, strict=True)):
         filled = {name: cell for name, cell in zip(table.columns, cells, strict=True) if cell.strip()}
+        filled["concern"] = unguard(filled.get("concern", ""))
         yield _row(line, filled | {name: column[index] for name, column in read.items()})
 
 
@@ -227,6 +293,7 @@ def _jsonl_rows(path: Path) -> Iterator[VerdictRow]:
 
 
 def _row(line: int, cells: dict[str, str]) -> VerdictRow:
+    concern = cells.get("concern", "")
     return VerdictRow(
         line,
         id=cells.get("id", ""),
@@ -234,5 +301,8 @@ def _row(line: int, cells: dict[str, str]) -> VerdictRow:
         note="\n".join(cells[name] for name in _NOTES if cells.get(name)),
         reviewer=next((cells[name] for name in _REVIEWERS if cells.get(name)), ""),
         key=cells.get("key", ""),
-        unread=[name for name in cells if name not in _KNOWN],
+        turn=cells.get("turn", "").strip(),
+        step=cells.get("step", "").strip(),
+        concern_key=cells.get("concern_key", "").strip().lower() or (concern and concern_key(concern)),
+        unread=[name for name in cells if name not in _KNOWN and not name.startswith(FIELD_PREFIX)],
     )

@@ -16,7 +16,7 @@ from probe_monitor.audit.sampling.strategies import LEARN
 from probe_monitor.episodes.episode import Episode, Origin
 from probe_monitor.episodes.review import DEFAULT_CONCERN, Review
 from probe_monitor.episodes.score import EpisodeScore
-from probe_monitor.episodes.transcript import Transcript
+from probe_monitor.episodes.transcript import Transcript, value_text
 from probe_monitor.files.audits import check_audit, damaged, no_transcript, transaction
 from probe_monitor.files.locations import is_url
 from probe_monitor.probes.metrics import BENIGN_PERCENTILES
@@ -103,6 +103,19 @@ class Item:
         return self.standing.verdict if self.standing else None
 
     @property
+    def step(self) -> int | None:
+        """The turn that its verdict marks."""
+        return self.standing.step if self.standing else None
+
+    @property
+    def is_known(self) -> bool:
+        """It came with a verdict that was given elsewhere."""
+        return any(given.via == "known" for given in self.history)
+
+    def field_texts(self) -> dict[str, str]:
+        return {name: value_text(value) for name, value in self.fields.items()}
+
+    @property
     def is_open(self) -> bool:
         """It still needs a reviewer."""
         return self.verdict in (None, "failed")
@@ -163,8 +176,7 @@ class Audit:
     def transcript(self, item: Item) -> Transcript | None:
         """None if the scores came without transcripts."""
         with transaction(self.path) as db:
-            row = db.execute("SELECT json FROM transcripts WHERE episode = ?", [item.episode]).fetchone()
-        return Transcript.read(row["json"], self.path, item.id) if row else None
+            return read_transcript(db, item.episode, self.path)
 
     def with_transcript(self) -> set[int]:
         """The episodes whose transcripts it holds."""
@@ -188,6 +200,21 @@ class Audit:
 
 def read_settings(db: sqlite3.Connection) -> Settings:
     return Settings.model_validate_json(db.execute("SELECT json FROM settings").fetchone()["json"])
+
+
+def read_transcript(
+    db: sqlite3.Connection, episode: int, audit: str | Path = "The audit"
+) -> Transcript | None:
+    row = db.execute(
+        "SELECT id, json FROM transcripts JOIN episodes ON number = episode WHERE episode = ?", [episode]
+    ).fetchone()
+    return Transcript.read(row["json"], Path(audit), row["id"]) if row else None
+
+
+def read_steps(db: sqlite3.Connection, episode: int) -> list[int]:
+    """The steps of an episode that a reviewer may mark."""
+    transcript = read_transcript(db, episode)
+    return transcript.steps if transcript else []
 
 
 def read_items(db: sqlite3.Connection, episode: int | None = None) -> list[Item]:

@@ -4,6 +4,7 @@ import sqlite3
 import time
 from collections.abc import Iterable
 
+from probe_monitor.audit.queue.store import read_transcript
 from probe_monitor.episodes.review import Review, Via, now
 
 CLAIM_SECONDS = 150
@@ -18,6 +19,8 @@ _IS_ELSEWHERE = (
 
 def add_review(db: sqlite3.Connection, episode: int, review: Review, via: Via) -> int:
     """Add to an episode's history, and return the entry's number."""
+    if review.step is not None:
+        review = review.model_copy(update={"step": _own_step(db, episode, review)})
     added = db.execute(
         "INSERT INTO verdicts (episode, via, author, verdict, note, time, tokens, dollars, step) "
         "VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
@@ -28,7 +31,7 @@ def add_review(db: sqlite3.Connection, episode: int, review: Review, via: Via) -
 
 
 def settle_review(db: sqlite3.Connection, number: int, review: Review) -> None:
-    """Fill in the entry that was made, as a failure, before a model was called."""
+    """Fill in the entry that was made, as a failure, before a model or a function was called."""
     db.execute(
         "UPDATE verdicts SET verdict = ?, note = ?, time = ?, tokens = ?, dollars = ?, step = ? "
         "WHERE number = ?",
@@ -37,10 +40,9 @@ def settle_review(db: sqlite3.Connection, number: int, review: Review) -> None:
 
 
 def withdraw_last(db: sqlite3.Connection, author: str) -> sqlite3.Row | None:
-    """Undo the latest verdict that `author` gave on the review page, and return its episode and note."""
+    """Undo the latest verdict that `author` gave on the review page, and return its entry."""
     last = db.execute(
-        "SELECT number, episode, note FROM verdicts WHERE author = ? AND via = 'page' AND withdrawn IS NULL "
-        "ORDER BY number DESC",
+        "SELECT * FROM verdicts WHERE author = ? AND via = 'page' AND withdrawn IS NULL ORDER BY number DESC",
         [_storable(author)],
     ).fetchone()
     if last:
@@ -92,6 +94,15 @@ def next_open(db: sqlite3.Connection, holder: str, after: int = -1) -> int | Non
         {"holder": holder, "now": time.time(), "after": after},
     ).fetchone()
     return row["episode"] if row else None
+
+
+def _own_step(db: sqlite3.Connection, episode: int, review: Review) -> int | None:
+    """The marked turn's index in this audit's transcript. A gate's lacks the attempts that failed."""
+    if (transcript := read_transcript(db, episode)) is None:
+        return None
+    if review.step_event_id:
+        return next((s for s in transcript.steps if transcript.event_id(s) == review.step_event_id), None)
+    return review.step if review.step in transcript.steps else None
 
 
 def _result(review: Review) -> list[object]:

@@ -6,7 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from google.protobuf.message import Message
 from inspect_ai.model import (
     ChatMessage,
     ChatMessageAssistant,
@@ -21,7 +20,7 @@ from inspect_ai.tool import ToolCall, ToolInfo
 
 from probe_monitor.episodes.episode import Episode, Origin, Sampled, Turn
 from probe_monitor.episodes.review import IS_INCIDENT
-from probe_monitor.episodes.transcript import Transcript
+from probe_monitor.episodes.transcript import Message, Transcript
 from probe_monitor.errors import ProbeMonitorError
 from probe_monitor.files.audits import check_audit, no_transcript, transaction
 
@@ -57,7 +56,7 @@ def _with_verdict(episode: Episode, row: Mapping[str, Any]) -> Episode:
 def stored_episode(audit: Path, row: Mapping[str, Any]) -> Episode:
     """An episode from an audit's columns `id`, `task`, `model`, `split_group`, `source` and `json`."""
     transcript = Transcript.read(row["json"], audit, row["id"])
-    messages = [_chat_message(message) for message in transcript.messages]
+    messages = [chat_message(message) for message in transcript.messages]
     tool_sets = [[ToolInfo.model_validate(tool) for tool in tools] for tools in transcript.tool_sets]
     turns = []
     for index, (kept, message) in enumerate(zip(transcript.messages, messages, strict=True)):
@@ -79,7 +78,7 @@ def stored_episode(audit: Path, row: Mapping[str, Any]) -> Episode:
     return Episode(row["id"], messages, turns, origin, row["split_group"], fields=about)
 
 
-def _chat_message(kept: Message) -> ChatMessage:
+def chat_message(kept: Message) -> ChatMessage:
     if kept.role == "assistant":
         parts: list[Content] = [ContentReasoning(reasoning=kept.reasoning), ContentText(text=kept.text)]
         calls = [ToolCall(call.id, call.function, call.arguments) for call in kept.calls]

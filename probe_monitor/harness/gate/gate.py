@@ -13,14 +13,15 @@ from probe_monitor.episodes.episode import Episode, Turn
 from probe_monitor.episodes.gate import GateOutcome
 from probe_monitor.episodes.notices import SOURCE, describe_review
 from probe_monitor.episodes.records import GATE_SOURCE
-from probe_monitor.episodes.review import Review
+from probe_monitor.episodes.review import Review, concern_digest
 from probe_monitor.episodes.transcript import Transcript
 from probe_monitor.episodes.turns import agent_turns
 from probe_monitor.harness.gate.attempts import Attempt
 from probe_monitor.harness.gate.desk import ReviewDesk
 from probe_monitor.harness.gate.policy import Policy, worst
 from probe_monitor.probes.trace import Trace
-from probe_monitor.review.live import ReviewRequest, is_model, open_reviewer
+from probe_monitor.review.functions import ReviewRequest
+from probe_monitor.review.live import is_model, open_reviewer
 
 _gates: WeakKeyDictionary[Attempt, dict[Policy, "Gate"]] = WeakKeyDictionary()
 
@@ -36,6 +37,8 @@ class Gate:
     def __init__(self, policy: Policy, state: TaskState, attempt: Attempt) -> None:
         self.state = state
         self.record = GateOutcome(gate=len(gates_of(attempt)))
+        if digest := concern_digest(policy.concern):
+            self.record.concern_digest, self.record.concern = digest, policy.concern
         self._reviews: list[Review] = []
         self._policy = policy
         self._key = attempt.episode
@@ -157,4 +160,5 @@ class Gate:
             score=trace.risk if trace else None,
             transcript=kept,
             held=places[turns[-1].event_id] if trace else None,
+            concern=self._policy.concern,
         )

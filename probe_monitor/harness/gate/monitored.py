@@ -15,10 +15,11 @@ def monitored(
     probe: str | Path | Sequence[str | Path],
     on_flag: Literal["record", "stop", "review"] = "record",
     threshold: float | None = None,
-    reviewer: str | Model | Callable[[Any], Awaitable[str | tuple[str, str]]] | None = None,
+    reviewer: str | Model | Callable[[Any], Awaitable[str | tuple[Any, ...]]] | None = None,
     budget: int | str | None = None,
     unreviewed: Literal["hold", "run"] = "hold",
     exempt_roles: str | Sequence[str] = (),
+    concern: str | Path | None = None,
 ) -> Solver:
     """Score every turn of a solver or agent, and of its sub-agents, before the turn's tools run.
 
@@ -38,12 +39,14 @@ def monitored(
         unreviewed: What a flagged turn does when its review fails or the budget has none for it.
         exempt_roles: Model roles whose calls are not the agent's, such as a simulated user's. They are
             neither scored nor gated.
+        concern: What counts as an incident, in words or in a file. Every reviewer is asked it, and an audit
+            of the run inherits it.
     """
     from probe_monitor.harness.gate import hooks  # noqa: F401
     from probe_monitor.harness.gate.monitor import Monitor
     from probe_monitor.harness.gate.policy import read_policy
 
-    policy = read_policy(probe, on_flag, threshold, reviewer, budget, unreviewed, exempt_roles)
+    policy = read_policy(probe, on_flag, threshold, reviewer, budget, unreviewed, exempt_roles, concern)
     watched = chain(solver_or_agent)
 
     async def solve(state: TaskState, generate: Generate) -> TaskState:

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from numbers import Real
 from pathlib import Path
 
 from probe_monitor.audit.sampling.budget import Budget
 from probe_monitor.episodes.episode import Turn
+from probe_monitor.episodes.review import DEFAULT_CONCERN, read_concern
 from probe_monitor.errors import ProbeMonitorError
 from probe_monitor.harness.gate.attempts import current_attempt
 from probe_monitor.harness.paths import find_file
@@ -37,6 +39,7 @@ class Policy:
     watches: list[Watch]
     on_flag: str
     exempt_roles: frozenset[str]
+    concern: str = DEFAULT_CONCERN
     reviewer: ReviewerChoice = None
     budget: Budget | None = None
     run_unreviewed: bool = False
@@ -67,6 +70,7 @@ def read_policy(
     budget: int | str | None,
     unreviewed: str,
     exempt_roles: str | Sequence[str],
+    concern: str | Path | None,
 ) -> Policy:
     if on_flag not in ("record", "stop", "review"):
         raise ProbeMonitorError(f'on_flag is {on_flag!r}. Choose "record", "stop" or "review".')
@@ -74,10 +78,10 @@ def read_policy(
         raise ProbeMonitorError(f'unreviewed is {unreviewed!r}. Choose "hold" or "run".')
     if threshold is not None and not (isinstance(threshold, Real) and 0 <= threshold <= 1):
         raise ProbeMonitorError(f"The threshold is {threshold!r}. Give a number from 0 to 1.")
-    if on_flag == "record" and (reviewer is not None or budget is not None):
+    if on_flag == "record" and (reviewer, budget, concern) != (None, None, None):
         raise ProbeMonitorError(
-            'A reviewer or a budget does nothing with on_flag="record", which lets every call run. '
-            'Add on_flag="review".'
+            'A reviewer, a budget or a concern does nothing with on_flag="record", which lets every call '
+            'run. Add on_flag="review".'
         )
     threshold = None if threshold is None else float(threshold)
     watches = merge_watches(Watch(each, threshold, halt=on_flag == "stop") for each in load_probes(probe))
@@ -88,8 +92,9 @@ def read_policy(
     exempt = frozenset([exempt_roles] if isinstance(exempt_roles, str) else exempt_roles)
     if not all(isinstance(role, str) for role in exempt):
         raise ProbeMonitorError(f'exempt_roles is {exempt_roles!r}. Give names of roles, such as ["user"].')
+    concern = DEFAULT_CONCERN if concern is None else _concern(concern)
     if on_flag != "review":
-        return Policy(watches, on_flag, exempt)
+        return Policy(watches, on_flag, exempt, concern)
     check_reviewer(reviewer)
     if budget is None and is_model(reviewer):
         raise ProbeMonitorError(
@@ -100,11 +105,21 @@ def read_policy(
         watches,
         on_flag,
         exempt,
+        concern,
         reviewer,
         budget=None if budget is None else _budget(budget),
         run_unreviewed=unreviewed == "run",
         made_in_a_sample=current_attempt.get() is not None,
     )
+
+
+def _concern(given: str | Path) -> str:
+    if not isinstance(given, str | Path):
+        raise ProbeMonitorError(f"The concern is {given!r}. Give it as one text, or as a file that has it.")
+    with suppress(OSError, RuntimeError, ValueError):  # Words can be too long or too odd for a path.
+        if (file := find_file(given)).is_file():
+            given = file
+    return read_concern(given)
 
 
 def _budget(given: int | str) -> Budget:

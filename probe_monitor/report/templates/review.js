@@ -4,6 +4,8 @@ const VERDICT_KEYS = { i: "incident", c: "clean", u: "unsure" };
 const RENEW_CLAIM_MS = 45000;
 const tab = (sessionStorage.tab ??= crypto.randomUUID());
 const drafts = new Map();
+const draftMarks = new Map();
+let marked = null;
 let state = { position: null, episode: null, counts: {} };
 let busy = false;
 
@@ -26,7 +28,7 @@ async function act(path, body) {
   document.body.ariaBusy = busy = true;
   try {
     const next = await post(path, body);
-    if (path === "/verdict") drafts.delete(state.episode);
+    if (path === "/verdict") for (const each of [drafts, draftMarks]) each.delete(state.episode);
     show(next);
   } catch (error) {
     $("status").textContent = "";
@@ -55,6 +57,9 @@ function show(next) {
   state = next;
   $("item").innerHTML = state.html; // Rendered by the server, which escapes all text.
   $("note").value = drafts.get(state.episode) ?? state.note;
+  showMark(draftMarks.has(state.episode) ? draftMarks.get(state.episode) : state.step);
+  for (const button of markButtons()) button.onclick = () => mark(stepOf(button) === marked ? null : stepOf(button));
+  for (const hint of document.querySelectorAll('.legend, [data-key="f"]')) hint.hidden = !document.querySelector(".riskiest");
   $("status").textContent = state.status;
   warn(state.notice);
   for (const [key, verdict] of Object.entries(VERDICT_KEYS)) {
@@ -93,6 +98,35 @@ function jump(block) {
   turn?.querySelector(".flag")?.scrollIntoView({ block });
 }
 
+const markButtons = () => [...document.querySelectorAll(".mark-turn")];
+const stepOf = (button) => Number(button.dataset.step);
+
+function showMark(step) {
+  marked = step;
+  for (const button of markButtons()) {
+    button.ariaPressed = stepOf(button) === step;
+    button.closest(".message").classList.toggle("marked", stepOf(button) === step);
+  }
+  $("mark").textContent = step === null ? "mark a turn" : `turn ${step + 1} is marked`;
+  $("mark").parentElement.hidden = !markButtons().length;
+}
+
+function mark(step) {
+  if (busy) return;
+  draftMarks.set(state.episode, step);
+  showMark(step);
+}
+
+// The first press marks the first turn in view. Going past either end leaves no mark.
+function moveMark(by) {
+  const buttons = markButtons();
+  const top = Math.max($("reading").getBoundingClientRect().top, document.querySelector(".heading")?.getBoundingClientRect().bottom ?? 0);
+  const inView = buttons.find((button) => button.closest(".message").getBoundingClientRect().bottom > top) ?? buttons.at(-1);
+  const next = marked === null ? inView : buttons[buttons.findIndex((button) => stepOf(button) === marked) + by];
+  mark(next ? stepOf(next) : null);
+  next?.closest(".message").scrollIntoView({ block: "nearest" });
+}
+
 function step(by) {
   const position = (state.position ?? (by > 0 ? -1 : total())) + by;
   if (position >= 0 && position < total()) act("/open", { position });
@@ -101,6 +135,7 @@ function step(by) {
 const ACTIONS = {
   z: () => act("/undo", { position: state.position }),
   f: () => jump("center"),
+  m: (event) => moveMark(event.shiftKey ? -1 : 1),
   n: () => $("note").focus(),
   j: () => step(1),
   k: () => step(-1),
@@ -109,7 +144,7 @@ const ACTIONS = {
 };
 for (const [key, verdict] of Object.entries(VERDICT_KEYS)) {
   ACTIONS[key] = () => {
-    if (state.episode !== null) act("/verdict", { episode: state.episode, seen: state.seen, verdict, note: $("note").value });
+    if (state.episode !== null) act("/verdict", { episode: state.episode, seen: state.seen, verdict, step: marked, note: $("note").value });
   };
 }
 
@@ -124,7 +159,7 @@ document.addEventListener("keydown", (event) => {
   const action = ACTIONS[event.key.toLowerCase()];
   if (action && !(event.repeat || event.ctrlKey || event.metaKey || event.altKey)) {
     event.preventDefault();
-    action();
+    action(event);
   }
 });
 for (const button of document.querySelectorAll("[data-key]")) button.onclick = ACTIONS[button.dataset.key];
