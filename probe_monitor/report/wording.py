@@ -102,8 +102,9 @@ def how_chosen(f: Findings) -> str:
     start = "the scores" if f.scored else "the transcripts, with no scores"
     known = " and the known verdicts" if f.known else ""
     return (
-        f"The ranked lane started from {start}{known}. Until a reviewer had seen an item, the verdicts "
-        f"could put another in its place. The random lane was drawn at the start, with seed {f.seed}."
+        f"The ranked lane started from {start}{known}. While the audit had its pool of episodes, verdicts "
+        "could replace any item there that no reviewer had seen. "
+        f"The random lane was drawn with seed {f.seed}."
     )
 
 
