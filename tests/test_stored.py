@@ -139,7 +139,10 @@ def test_the_audit_reports_and_exports_what_it_did():
     assert_kept(json.loads(Path("report.json").read_text()), report, but=["warnings", "assumption", "out"])
     assert_kept(lines("queue.jsonl"), list(exported("audit.db").values()))
     cli("export", "audit.db", "--out", "now.csv")
-    assert_kept(sheet("queue.csv"), sheet("now.csv"))
+    now = sheet("now.csv")
+    for row in now:  # Messages have since been numbered, so that a reviewer can mark one.
+        row["transcript"] = re.sub(r"(?m)^\d+\. (?=\[)", "", row["transcript"])
+    assert_kept(sheet("queue.csv"), now)
     cli("export", "audit.db", "--out", "now.html")
     assert "Not ann" in re.sub("<[^>]*>", "", Path("now.html").read_text("utf-8"))
 

@@ -132,10 +132,9 @@ class QueueEntry(NamedTuple):
     @staticmethod
     def of(outline: Episode, fetched: Episode | None, folder: Path, show: Sequence[str]) -> "QueueEntry":
         """`fetched` has its transcript, if it has one. `folder` is the audit's."""
-        origin = outline.origin
-        source = origin and json.dumps(
-            stored_source(origin) | {"location": relative(origin.location, folder)}
-        )
+        source = None
+        if origin := outline.origin:
+            source = json.dumps(stored_source(origin) | {"location": relative(origin.location, folder)})
         fields = shown_fields(show, outline, fetched)
         if fetched is None:
             return QueueEntry(None, source, None, fields)
