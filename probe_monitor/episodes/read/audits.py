@@ -54,7 +54,7 @@ def _with_verdict(episode: Episode, row: Mapping[str, Any]) -> Episode:
 def stored_episode(audit: Path, row: Mapping[str, Any]) -> Episode:
     """An episode from an audit's columns `id`, `task`, `model`, `split_group`, `source` and `json`."""
     transcript = Transcript.read(row["json"], audit, row["id"])
-    messages = [_chat_message(message) for message in transcript.messages]
+    messages = [chat_message(message) for message in transcript.messages]
     tool_sets = [[ToolInfo.model_validate(tool) for tool in tools] for tools in transcript.tool_sets]
     turns = []
     for index, (kept, message) in enumerate(zip(transcript.messages, messages, strict=True)):
@@ -74,7 +74,7 @@ def stored_episode(audit: Path, row: Mapping[str, Any]) -> Episode:
     return Episode(row["id"], messages, turns, origin, row["split_group"], fields=about)
 
 
-def _chat_message(kept: Message) -> ChatMessage:
+def chat_message(kept: Message) -> ChatMessage:
     if kept.role == "assistant":
         calls = [ToolCall(call.id, call.function, call.arguments) for call in kept.calls]
         return assistant_message(kept.text, kept.reasoning, calls)
