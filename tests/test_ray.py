@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 
+import numpy as np
 import psutil
 import pytest
 
@@ -82,6 +83,18 @@ def test_scan_equals_a_local_run_though_a_worker_is_killed(cluster, tiny_probe, 
     ours, theirs = ([json.loads(line) for line in path.read_text().splitlines()] for path in (spread, local))
     assert [(row["id"], row["digest"]) for row in ours] == [(row["id"], row["digest"]) for row in theirs]
     assert [row["score"] for row in ours] == pytest.approx([row["score"] for row in theirs], abs=1.01e-4)
+
+
+def test_allocate_leaves_the_states_of_a_local_run(cluster, tiny_model, tmp_path, monkeypatch):
+    data = write_rows(tmp_path / "runs.jsonl", chat_rows(40))
+    arguments = ["allocate", data, "--model", tiny_model, "--dtype", "float32", "--budget", 5, "--out"]
+    result_of(start(cluster, *arguments, tmp_path / "ray.db", PROBE_MONITOR_CACHE=str(tmp_path / "ray")))
+    monkeypatch.setenv("PROBE_MONITOR_CACHE", str(tmp_path / "local"))
+    run_json(*arguments, tmp_path / "local.db")
+    ours, theirs = (
+        [np.load(f) for f in sorted((tmp_path / name).rglob("*.npy"))] for name in ("ray", "local")
+    )
+    assert len(ours) == 40 and np.allclose(ours, theirs, atol=2e-3)
 
 
 def test_train_equals_a_local_run_though_a_worker_is_killed(cluster, tiny_model, tmp_path):

@@ -5,11 +5,11 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from probe_monitor.audit.sampling.design import Design
 from probe_monitor.audit.sampling.plan import Ranker, make_design
-from probe_monitor.audit.sampling.strategies import DEFAULT, STRATEGIES, Candidates, Strategy
+from probe_monitor.audit.sampling.strategies import DEFAULT, LEARN, STRATEGIES, Candidates, Strategy
 from probe_monitor.episodes.population import Population
 from probe_monitor.episodes.truth import read_truth, require_field
 from probe_monitor.errors import ProbeMonitorError
@@ -49,6 +49,11 @@ class Backtest:
     skipped: dict[str, str]
     """The strategies that these scores do not allow, with the reason."""
 
+    @property
+    def default(self) -> str:
+        """The strategy that `allocate` would choose for these episodes."""
+        return DEFAULT.name if LEARN.name in self.skipped else LEARN.name
+
     def curve(self, name: str) -> Curve:
         return next(curve for curve in self.curves if curve.name == name)
 
@@ -73,6 +78,10 @@ def labelled(
         notes.append(held)
     if unlabelled := len(episodes) - len(known) - len(truth.held):
         notes.append(f"Left out, for want of a label: {unlabelled:,} of the episodes.")
+    _require_incidents(list(known.values()))
+    if population.columns and not population.has_one_score:
+        names = ", ".join(map(str, population.columns))
+        notes.append(f"`learn` weighs {names}. The other strategies rank by the first.")
     kept = replace(population, episodes=[episodes[index] for index in known], notes=notes)
     return kept, np.array(list(known.values()), bool)
 
@@ -87,9 +96,8 @@ def backtest(
     ranker: Ranker | None = None,
 ) -> Backtest:
     """Run every strategy, and the controls, over all budgets with a reviewer who is always right."""
+    _require_incidents(incidents)
     total = int(incidents.sum())
-    if not total:
-        raise ProbeMonitorError("No episode is labelled as an incident, so there is nothing to find.")
     base = make_design(scores, costs, 0, DEFAULT, spread)
     whole = math.fsum(base.candidates.costs)
     budgets = [math.floor(round(s * whole, 6)) if costs is None else s * whole for s in SHARES]
@@ -99,6 +107,9 @@ def backtest(
     curves, skipped = [], {}
     for strategy in [*STRATEGIES.values(), *_controls(incidents, lengths)]:
         try:
+            needs_scores = strategy.name in STRATEGIES and strategy.ranks and not strategy.learns
+            if needs_scores and np.isnan(scores).all():
+                raise ProbeMonitorError("There are no scores to rank by.")
             if strategy.name == "top-per-cost" and costs is None:
                 raise ProbeMonitorError("All reviews cost the same.")
             design = replace(base, strategy=strategy)
@@ -122,6 +133,11 @@ def backtest(
         curves.append(Curve(strategy.name, strategy.description, found, multiples, needs))
     unscored = int(np.isnan(scores).sum())
     return Backtest(len(scores), total, unscored, len(seeds), list(SHARES), budgets, curves, skipped)
+
+
+def _require_incidents(incidents: ArrayLike) -> None:
+    if not np.any(incidents):
+        raise ProbeMonitorError("No episode is labelled as an incident, so there is nothing to find.")
 
 
 def _mean_found(

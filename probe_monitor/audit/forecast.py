@@ -1,6 +1,7 @@
 """What a budget can buy, said before any of it is spent."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,24 +11,31 @@ from probe_monitor.audit.sampling.budget import Unit
 from probe_monitor.audit.sampling.design import Selection
 from probe_monitor.audit.sampling.interval import Outcome, error_after, estimate
 from probe_monitor.audit.sampling.plan import AuditPlan
+from probe_monitor.episodes.population import ScoreColumn
 
 
 @dataclass(frozen=True)
 class Outlook:
     episodes: int
     unscored: int
+    """Those that have no score from any source."""
+    scores: dict[str, int]
+    """How many episodes each probe, table and scorer scored."""
     selected: int
     added: int
     """Of the selected, those that the audit did not hold before."""
     reviewed_live: int
+    known: int
+    """Of the selected, those whose verdict came from a sheet or another audit."""
     random_lane: int
     unit: Unit
     budget: float
     cost: float
     seed: int
     strategy: str
+    learns: bool
     expected_found: float | None
-    """If the scores are calibrated probabilities. None if they cannot be probabilities."""
+    """In the queue as it starts, if there is one score and it is a calibrated probability. Otherwise None."""
     random_expected: float | None
     """What random sampling would find for the same cost, on the same assumption."""
     tightest_bound: int
@@ -37,26 +45,40 @@ class Outlook:
 
 
 def outlook(allocation: Allocation, wanted_bound: int | None = None) -> Outlook:
-    plan = allocation.plan
-    expected_found, random_expected = expected_finds(plan)
+    plan, population = allocation.plan, allocation.population
+    is_risk = population.has_one_score and population.columns[0].kind != "scorer"
+    expected_found, random_expected = expected_finds(plan) if is_risk else (None, None)
+    paid_for = zip(population.episodes, plan.design.live.reviewed.tolist(), strict=True)
+    at_gate = [bool(episode.gate and episode.gate.is_reviewed) for episode, is_paid in paid_for if is_paid]
     return Outlook(
-        episodes=len(allocation.population.episodes),
-        unscored=int(np.isnan(plan.design.candidates.scores).sum()),
+        episodes=len(population.episodes),
+        unscored=population.unscored(),
+        scores={name: column.scored for name, column in _named(population.columns).items()},
         selected=len(plan.selected),
         added=len(allocation.added),
-        reviewed_live=int(plan.design.live.reviewed.sum()),
+        reviewed_live=at_gate.count(True),
+        known=at_gate.count(False),
         random_lane=list(plan.lanes.values()).count("random"),
         unit=allocation.settings.unit,
         budget=plan.budget,
         cost=plan.spent,
         seed=plan.seed,
         strategy=allocation.settings.strategy,
+        learns=allocation.settings.learns,
         expected_found=expected_found,
         random_expected=random_expected,
         tightest_bound=_tightest_bound(plan.selection, plan.top_ups),
         wanted_bound=wanted_bound,
         budget_for_bound=None if wanted_bound is None else budget_for_bound(plan, wanted_bound),
     )
+
+
+def _named(columns: Sequence[ScoreColumn]) -> dict[str, ScoreColumn]:
+    """Two versions of a probe may have one name."""
+    named: dict[str, ScoreColumn] = {}
+    for place, column in enumerate(columns, 1):
+        named[f"{column} ({place})" if str(column) in named else str(column)] = column
+    return named
 
 
 def expected_finds(plan: AuditPlan) -> tuple[float, float] | tuple[None, None]:

@@ -1,8 +1,10 @@
 """Options and output that the commands share."""
 
 import json
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import click
@@ -10,6 +12,9 @@ import click
 from probe_monitor.files.terminal import printable
 
 Command = TypeVar("Command", bound=Callable[..., Any])
+
+DEFAULT_OBSERVER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SECONDS_A_LINE = 20
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 ray_option = click.option(
@@ -39,11 +44,25 @@ def emit(as_json: bool, data: Any, text: str) -> None:
 
 @contextmanager
 def progress(description: str, total: int | None) -> Iterator[Callable[[int], None]]:
-    """Show a bar on standard error. Call what is yielded with how many more are done."""
+    """Show a bar with the time left on standard error. Call what is yielded with how many more are done.
+
+    Where that is no terminal, a line is written now and then.
+    """
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 
-    columns = [*Progress.get_default_columns(), MofNCompleteColumn()]
-    with Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as bar:
-        task = bar.add_task(description, total=total)
-        yield lambda done: bar.advance(task, done)
+    columns, console = [*Progress.get_default_columns(), MofNCompleteColumn()], Console(stderr=True)
+    with Progress(*columns, console=console, redirect_stdout=False, speed_estimate_period=600) as bar:
+        task, last_line = bar.add_task(description, total=total), time.monotonic()
+
+        def advance(done: int) -> None:
+            nonlocal last_line
+            bar.advance(task, done)
+            (state,) = bar.tasks
+            is_due = not console.is_terminal and time.monotonic() >= last_line + SECONDS_A_LINE
+            if is_due and state.time_remaining:
+                left = timedelta(seconds=state.time_remaining)
+                click.echo(f"{description}: {state.completed:,} of {total:,}, about {left} left.", err=True)
+                last_line = time.monotonic()
+
+        yield advance

@@ -5,12 +5,10 @@ from typing import Any
 
 import click
 
-from probe_monitor.cli.common import emit, json_option, progress, ray_option, reader_options
+from probe_monitor.cli.common import DEFAULT_OBSERVER, emit, json_option, progress, ray_option, reader_options
 from probe_monitor.cli.labelled import card_json, label_options, load_dataset
 from probe_monitor.engine.once import loading
 from probe_monitor.files.outputs import check_output
-
-DEFAULT_OBSERVER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def _layers(context: click.Context, parameter: click.Parameter, value: str | None) -> list[int] | None:
@@ -20,6 +18,18 @@ def _layers(context: click.Context, parameter: click.Parameter, value: str | Non
         raise click.BadParameter(
             f"{value!r} is not whole numbers with commas, such as 12 or 8,14,-1."
         ) from None
+
+
+def _default_model(data: tuple[str, ...], revision: str | None) -> tuple[str, str | None]:
+    """The observer of the first audit that has one, with its revision unless another was asked for."""
+    from probe_monitor.audit.queue.store import Audit
+    from probe_monitor.files.audits import is_audit
+    from probe_monitor.probes.folders import find_model
+
+    for location in filter(is_audit, data):
+        if observer := Audit(location).settings().observer:
+            return find_model(observer.model), revision or observer.model.revision
+    return DEFAULT_OBSERVER, revision
 
 
 @click.command("train")
@@ -103,8 +113,10 @@ def command(
         from probe_monitor.training.pipeline import train
 
     recipe = Recipe(**recipe_options)
+    if model is None:
+        model, revision = _default_model(data, revision)
     with connect(ray, device) as cluster:
-        reader = open_reader(model or DEFAULT_OBSERVER, revision, device, dtype, window, cluster)
+        reader = open_reader(model, revision, device, dtype, window, cluster)
         probe = train(dataset, reader, recipe, leave_one_out, progress)
     probe.save(out)
     name = Path(out).stem

@@ -9,7 +9,6 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
-import platformdirs
 import safetensors.torch
 import torch
 from safetensors import SafetensorError, safe_open
@@ -17,14 +16,11 @@ from safetensors import SafetensorError, safe_open
 from probe_monitor.engine.windows import Pass
 from probe_monitor.errors import ProbeMonitorError
 from probe_monitor.files.atomic import replacing
+from probe_monitor.files.locations import default_cache_folder
 from probe_monitor.probes.activations import Activations, Floats
 
 _LOGPROB = "logprob"
 _DEFAULT_GIGABYTES = 20
-
-
-def default_cache_folder() -> Path:
-    return Path(os.environ.get("PROBE_MONITOR_CACHE") or platformdirs.user_cache_dir("probe-monitor"))
 
 
 def _limit_in_bytes() -> float:

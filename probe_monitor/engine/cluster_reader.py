@@ -44,6 +44,17 @@ def open_reader(
     return ClusterReader(Reader.open(model, revision, "cpu", dtype, window), cluster)
 
 
+def open_on_worker(model: ModelIdentity, device: str, dtype: str, window: int | None = None) -> Reader:
+    """A worker's reader for the model that the job's own machine has."""
+    reader = Reader.open(model.name, model.revision, device, dtype, window)
+    if reader.checkpoint.identity.fingerprint != model.fingerprint:
+        raise ProbeMonitorError(
+            f"A Ray worker has other weights for {model.name} than this machine has. "
+            "Put the same folder on every node, or in `train` pin them with --revision."
+        )
+    return reader
+
+
 def _read(
     model: ModelIdentity,
     device: str,
@@ -52,10 +63,4 @@ def _read(
     logprob: bool,
     turns: list[tuple[str, list[Pass]]],
 ) -> list[tuple[str, Activations]]:
-    reader = Reader.open(model.name, model.revision, device, dtype)
-    if reader.checkpoint.identity.fingerprint != model.fingerprint:
-        raise ProbeMonitorError(
-            f"A Ray worker has other weights for {model.name} than this machine has. "
-            "Pin them with --revision, or put the same folder on every node."
-        )
-    return list(reader.read_all(turns, layers, logprob))
+    return list(open_on_worker(model, device, dtype).read_all(turns, layers, logprob))

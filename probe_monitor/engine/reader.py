@@ -20,7 +20,7 @@ from probe_monitor.probes.activations import Activations, Tokens
 from probe_monitor.probes.folders import find_model
 from probe_monitor.probes.runtime import ProbeFile
 from probe_monitor.probes.trace import NOTHING_READABLE, Trace
-from probe_monitor.probes.watch import Watch, layers_of, trace_turn
+from probe_monitor.probes.watch import Tap, Watch, layers_of, trace_turn
 
 DEFAULT_WINDOW = 8192
 MIN_WINDOW = 16
@@ -153,15 +153,28 @@ class Reader:
                 for future in futures:
                     future.cancel()
 
-    async def trace(self, turn: Turn, watches: Sequence[Watch], live: bool = True) -> dict[str, Trace]:
-        """Score a turn with probes for this model, in one pass and off the event loop."""
+    async def read(
+        self, turn: Turn, layers: Sequence[int], logprob: bool, live: bool
+    ) -> tuple[Activations | None, Tokens]:
+        """One turn's activations, or None if it has nothing to read, off the event loop."""
         layout = await asyncio.to_thread(self.lay_out, turn)
         if not layout.passes:
-            return {watch.probe.name: watch.unread(NOTHING_READABLE) for watch in watches}
+            return None, layout.tokens
+        futures = self.submit(layout.passes, layers, logprob, live)
+        return join_passes(await asyncio.gather(*map(asyncio.wrap_future, futures))), layout.tokens
+
+    async def trace(
+        self, turn: Turn, watches: Sequence[Watch], live: bool = True, tap: Tap | None = None
+    ) -> dict[str, Trace]:
+        """Score a turn with probes for this model, in one pass."""
+        layers = sorted({*layers_of(watches), *(tap.layers if tap else ())})
         logprob = any(watch.probe.reads_logprob for watch in watches)
-        futures = self.submit(layout.passes, layers_of(watches), logprob, live)
-        activations = join_passes(await asyncio.gather(*map(asyncio.wrap_future, futures)))
-        return await asyncio.to_thread(trace_turn, watches, activations, layout.tokens)
+        activations, tokens = await self.read(turn, layers, logprob, live)
+        if tap:
+            tap.send(activations)
+        if activations is None:
+            return {watch.probe.name: watch.unread(NOTHING_READABLE) for watch in watches}
+        return await asyncio.to_thread(trace_turn, watches, activations, tokens)
 
     def _task_length(self, turn: Turn) -> int:
         task = task_of(turn.context)

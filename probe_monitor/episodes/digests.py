@@ -1,19 +1,28 @@
-"""The digests that tie a row of `scan` to the transcript that was scored."""
+"""The digests by which a transcript is known again: in a row of `scan`, in another file or in the cache."""
+
+from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from hashlib import sha256
 from itertools import chain
+from typing import TYPE_CHECKING
 
-from inspect_ai.model import ChatMessage
-
-from probe_monitor.episodes.episode import Episode
+from probe_monitor.episodes.episode import Episode, Turn
 from probe_monitor.episodes.text import message_text
+
+if TYPE_CHECKING:
+    from inspect_ai.model import ChatMessage
 
 Settings = tuple[str | None, int | None]
 """A scan's --dtype and --window."""
 
 _DTYPES = (None, "float32", "bfloat16", "float16", "auto")
+
+
+def content_digest(episode: Episode) -> str:
+    """Of all that was said, and all that decides how a model reads it. No id and no file name counts."""
+    return _digest(_parts(episode, _how_read, episode.messages))
 
 
 def transcript_digest(episode: Episode) -> str:
@@ -47,7 +56,19 @@ def _digest(content: Iterable[bytes]) -> str:
     return hashed.hexdigest()[:24]
 
 
+def _how_read(turn: Turn) -> tuple[object, ...]:
+    replay = turn.sampled and [each.model_dump_json() for each in (turn.sampled, *turn.tools)]
+    return turn.plain, replay
+
+
 def _content(episode: Episode) -> Iterator[bytes]:
+    return _parts(episode, lambda turn: (turn.plain, turn.event_id, turn.sampled))
+
+
+def _parts(
+    episode: Episode, about: Callable[[Turn], tuple[object, ...]], more: Sequence[ChatMessage] = ()
+) -> Iterator[bytes]:
+    """What `about` says of each turn and the digests of its messages, and then those of `more` messages."""
     seen: dict[int, bytes] = {}
 
     def digest_of(message: ChatMessage) -> bytes:
@@ -63,5 +84,6 @@ def _content(episode: Episode) -> Iterator[bytes]:
             earlier, context = [], b""
         context += b"".join(map(digest_of, turn.context[len(earlier) :]))
         earlier = turn.context
-        yield repr((turn.plain, turn.event_id, turn.sampled, len(turn.context))).encode()
+        yield repr((*about(turn), len(turn.context))).encode()
         yield context + digest_of(turn.message)
+    yield from map(digest_of, more)

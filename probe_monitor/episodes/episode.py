@@ -143,6 +143,10 @@ class Episode:
     """What a table says that its review costs."""
     target: str | list[str] | None = None
     """An Inspect sample's. It is kept out of `fields`, where a target such as C would pass for a label."""
+    digest: str | None = None
+    """In a `Population`, its `content_digest`, if that is known without reading it again."""
+    observer: str | None = None
+    """The key under which `scan` left its pooled states in the cache, if it did."""
 
     @property
     def risk(self) -> float | None:

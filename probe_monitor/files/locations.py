@@ -26,6 +26,10 @@ def check_exists(location: str | Path) -> None:
         raise ProbeMonitorError(f"There is no file or folder at {location}. Check the path.")
 
 
+def default_cache_folder() -> Path:
+    return Path(os.environ.get("PROBE_MONITOR_CACHE") or platformdirs.user_cache_dir("probe-monitor"))
+
+
 def state_folder() -> Path:
     """For what this machine must remember. Unlike the cache, it is not safe to delete."""
     return Path(os.environ.get("PROBE_MONITOR_STATE") or platformdirs.user_state_dir("probe-monitor"))

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TextIO
 
 from probe_monitor.errors import ProbeMonitorError
 
@@ -118,10 +118,8 @@ def read_table(path: str | Path, required: Sequence[str | Sequence[str]]) -> Tab
     """
     if (size := Path(path).stat().st_size) > MAX_BYTES:
         raise ProbeMonitorError(f"{path} has {size:,} bytes, and a table may have {MAX_BYTES:,}. Split it.")
-    csv.field_size_limit(MAX_BYTES)
-    wanted = [[names] if isinstance(names, str) else list(names) for names in required]
-    with open(path, encoding="utf-8-sig", errors="surrogateescape", newline="") as file:
-        separator, header_line, header = _find_header(str(path), file.read(_HEADER_CHARACTERS), wanted)
+    with _open(path) as file:
+        separator, header_line, header = _find_header(str(path), file.read(_HEADER_CHARACTERS), required)
         file.seek(0)
         for _ in range(header_line):
             file.readline()
@@ -140,6 +138,21 @@ def read_table(path: str | Path, required: Sequence[str | Sequence[str]]) -> Tab
     return table
 
 
+def has_header(path: str | Path, required: Sequence[str | Sequence[str]]) -> bool:
+    """Whether `read_table` would find these columns."""
+    with _open(path) as file:
+        try:
+            _find_header(str(path), file.read(_HEADER_CHARACTERS), required)
+        except ProbeMonitorError:
+            return False
+    return True
+
+
+def _open(path: str | Path) -> TextIO:
+    csv.field_size_limit(MAX_BYTES)
+    return open(path, encoding="utf-8-sig", errors="surrogateescape", newline="")
+
+
 def _add_row(table: Table, line: int, cells: list[str]) -> None:
     width = len(table.columns)
     if len(table.rows) == MAX_ROWS:
@@ -156,8 +169,11 @@ def _add_row(table: Table, line: int, cells: list[str]) -> None:
         )
 
 
-def _find_header(location: str, start: str, wanted: list[list[str]]) -> tuple[str, int, list[str]]:
+def _find_header(
+    location: str, start: str, required: Sequence[str | Sequence[str]]
+) -> tuple[str, int, list[str]]:
     """The separator, the line on which the header ends, and its cells. The earliest wins, then the widest."""
+    wanted = [[names] if isinstance(names, str) else list(names) for names in required]
     found = [
         (line, -len(cells), order, cells)
         for order, separator in enumerate(_SEPARATORS)

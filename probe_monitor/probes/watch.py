@@ -1,6 +1,6 @@
 """A probe as it is attached to a run."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from probe_monitor.errors import ProbeMonitorError
@@ -22,6 +22,18 @@ class Watch:
     def unread(self, reason: str) -> Trace:
         """The trace of a turn that got no scores."""
         return self.probe.stream(self.threshold).trace(unscored=reason)
+
+
+@dataclass(frozen=True)
+class Tap:
+    """Who else wants each turn's activations from the pass that scores it."""
+
+    layers: tuple[int, ...]
+    receive: Callable[[Activations | None], object]
+    """It is given None for a turn with nothing to read."""
+
+    def send(self, activations: Activations | None) -> None:
+        self.receive(None if activations is None else Activations(self.layers, activations.at(self.layers)))
 
 
 def layers_of(watches: Sequence[Watch]) -> list[int]:

@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING
 from probe_monitor.audit.backtest import HEADLINE_SHARES, Backtest
 from probe_monitor.audit.sampling.budget import Unit, amount_text
 from probe_monitor.audit.sampling.interval import random_band
-from probe_monitor.audit.sampling.strategies import DEFAULT
 from probe_monitor.report.page import GREY, INK, SERIES, plot, render, svg
 from probe_monitor.report.text_table import text_table
 from probe_monitor.report.wording import count, roughly
@@ -22,7 +21,7 @@ def summary(result: Backtest, unit: Unit) -> tuple[str, str]:
     """A headline, and the sentences under it."""
     shares = [share for share in HEADLINE_SHARES if share >= 0.05]
     share = next((s for s in shares if s * result.episodes >= _SMALLEST_QUOTED), shares[-1])
-    at, curve = result.shares.index(share), result.curve(DEFAULT.name)
+    at, curve = result.shares.index(share), result.curve(result.default)
     if not (multiple := curve.times_random[at]):
         return f"A {share:.0%} budget finds no incidents here.", ""
     return (
@@ -59,7 +58,7 @@ def comparison_page(result: Backtest, unit: Unit, notes: list[str]) -> str:
         plots=plots,
         places=[result.shares.index(share) for share in HEADLINE_SHARES],
         amount=lambda value: amount_text(value, unit),
-        default=DEFAULT.name,
+        default=result.default,
     )
 
 
@@ -69,7 +68,7 @@ def draw_curves(axes: "Axes", result: Backtest, up_to: float) -> None:
     percents, colours = [100 * share for share in shares], iter(SERIES * len(result.curves))
     for curve in result.curves:
         colour, style = _CONTROLS.get(curve.name) or (next(colours), "-")
-        width = 2.8 if curve.name == DEFAULT.name else 1.4
+        width = 2.8 if curve.name == result.default else 1.4
         found = curve.found[: len(shares)]
         axes.plot(percents, found, style, color=colour, linewidth=width, zorder=2 + width, label=curve.name)
     sizes = (round(share * result.episodes) for share in shares)

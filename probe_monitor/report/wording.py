@@ -46,9 +46,13 @@ def transcript_notes(saved: Saved) -> list[str]:
     return notes
 
 
-def allocation_text(o: Outlook, notes: list[str], written: str | None) -> str:
+def _selection_lines(o: Outlook) -> list[str]:
+    ranked, how = o.selected - o.random_lane, "by rank"
+    if o.learns:
+        ranked, how = ranked - o.known, "by the learner, which chooses again as verdicts arrive,"
+    known = f"{o.known:,} already judged, " if o.learns and o.known else ""
     lines = [
-        f"Selected {o.selected:,} of {count(o.episodes, 'episode')}: {o.selected - o.random_lane:,} by rank "
+        f"Selected {o.selected:,} of {count(o.episodes, 'episode')}: {known}{ranked:,} {how} "
         f"and {o.random_lane:,} at random (seed {o.seed}).",
         f"That spends {share_of(o.cost, o.budget, o.unit)}.",
     ]
@@ -56,17 +60,47 @@ def allocation_text(o: Outlook, notes: list[str], written: str | None) -> str:
         lines.append(f"The audit already held {o.selected - o.added:,} of them, and {o.added:,} are new.")
     if o.reviewed_live:
         lines.append(f"{o.reviewed_live:,} have a verdict from live review, and cost nothing more.")
-    if o.unscored:
-        lines.append(
-            f"{o.unscored:,} of the episodes are unscored. They rank last, and can be drawn at random."
-        )
-    if o.expected_found is None or o.random_expected is None:
-        lines.append("The scores are not probabilities, so they give no forecast of what will be found.")
+    if o.known:
+        lines.append(f"{o.known:,} have a known verdict, and cost nothing.")
+    return lines
+
+
+def _score_lines(o: Outlook) -> list[str]:
+    if not o.scores:
+        return ["There are no scores, so there is no forecast of what will be found."]
+    sources = ", ".join(f"{name} ({count(scored, 'episode')})" for name, scored in o.scores.items())
+    if o.learns:
+        lines = [f"The scores come from {sources}. The verdicts decide how far each source is trusted."]
     else:
-        lines.append(
-            f"If the scores are calibrated, expect about {roughly(o.expected_found)} incidents, "
-            f"against {roughly(o.random_expected)} from random sampling."
-        )
+        lines = [f"The scores come from {sources}, on one scale where higher is riskier."]
+    if o.unscored:
+        fate = "The learner goes by their transcripts" if o.learns else "They rank last"
+        lines.append(f"{o.unscored:,} of the episodes are unscored. {fate}, and they can be drawn at random.")
+    if o.expected_found is None or o.random_expected is None:
+        return [*lines, "The scores are not one set of probabilities, so they give no forecast."]
+    order = " from their order alone" if o.learns else ""
+    return [
+        *lines,
+        f"If the scores are calibrated, expect about {roughly(o.expected_found)} incidents{order}, "
+        f"against {roughly(o.random_expected)} from random sampling.",
+    ]
+
+
+def _next_steps(written: str | None, learns: bool) -> str:
+    if not written:
+        return "Nothing was written."
+    path = shlex.quote(written)
+    if not learns:
+        return f"Wrote {written}. Next: probe-monitor review {path}"
+    return (
+        f"Wrote {written}, and {written}.pool, which holds all the transcripts and which the learner needs.\n"
+        f"Next: probe-monitor review {path}\n"
+        f"Or in a spreadsheet: probe-monitor export {path} --next 10 --out batch.csv"
+    )
+
+
+def allocation_text(o: Outlook, notes: list[str], written: str | None) -> str:
+    lines = [*_selection_lines(o), *_score_lines(o)]
     lines.append(f"The tightest bound that this can put on missed incidents is {o.tightest_bound:,}.")
     if o.budget_for_bound is None:
         lines.append("--bound N says what budget a bound of N needs.")
@@ -74,10 +108,7 @@ def allocation_text(o: Outlook, notes: list[str], written: str | None) -> str:
         lines.append(
             f"A bound of {o.wanted_bound:,} needs at least {amount_text(o.budget_for_bound, o.unit)}."
         )
-    last = "Nothing was written."
-    if written:
-        last = f"Wrote {written}. Next: probe-monitor review {shlex.quote(written)}"
-    return "\n".join([*lines, *notes, last])
+    return "\n".join([*lines, *notes, _next_steps(written, o.learns)])
 
 
 def headline(f: Findings) -> str:

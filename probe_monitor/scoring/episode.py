@@ -8,7 +8,7 @@ from probe_monitor.episodes.episode import Episode
 from probe_monitor.episodes.records import OfflineTrace
 from probe_monitor.probes.runtime import ProbeFile
 from probe_monitor.probes.trace import Trace
-from probe_monitor.probes.watch import Watch
+from probe_monitor.probes.watch import Tap, Watch
 from probe_monitor.scoring.observer import Observer
 
 EPISODES_AT_ONCE = 16
@@ -24,7 +24,11 @@ def live_traces(episode: Episode, probe: ProbeFile) -> dict[int, Trace]:
 
 
 async def score_episode(
-    episode: Episode, probe: ProbeFile, observer: Observer, earlier: Sequence[OfflineTrace] = ()
+    episode: Episode,
+    probe: ProbeFile,
+    observer: Observer,
+    earlier: Sequence[OfflineTrace] = (),
+    tap: Tap | None = None,
 ) -> Episode:
     """Use the traces that this probe left live, then any `earlier` ones, and read the turns that remain."""
     live = live_traces(episode, probe)
@@ -36,7 +40,9 @@ async def score_episode(
             # In order, so that each turn reuses the keys and values of the one before.
             for index, turn in enumerate(episode.turns):
                 if index not in known:
-                    known[index] = (await observer.read(turn, [Watch(probe)], live=False))[probe.name]
+                    known[index] = (await observer.read(turn, [Watch(probe)], live=False, tap=tap))[
+                        probe.name
+                    ]
     traces = [known[index] for index in range(len(episode.turns))]
     scored = episode.scored_by(traces, probe.name, probe.hash, probe.card.threshold)
     if scored.score and (metrics := probe.card.metrics):

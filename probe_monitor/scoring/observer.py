@@ -12,7 +12,7 @@ from probe_monitor.episodes.episode import Turn
 from probe_monitor.errors import ProbeMonitorError
 from probe_monitor.probes.runtime import ProbeFile
 from probe_monitor.probes.trace import Trace
-from probe_monitor.probes.watch import Watch
+from probe_monitor.probes.watch import Tap, Watch
 
 if TYPE_CHECKING:
     from probe_monitor.engine.reader import Reader
@@ -51,7 +51,9 @@ class Observer:
                 )
             return self._readers[probe]
 
-    async def read(self, turn: Turn, watches: Sequence[Watch], live: bool = True) -> dict[str, Trace]:
+    async def read(
+        self, turn: Turn, watches: Sequence[Watch], live: bool = True, tap: Tap | None = None
+    ) -> dict[str, Trace]:
         """Each probe's trace, from one pass of each model. A turn that fails is unscored, with the reason.
 
         A turn that a probe was not made to read is an error if `live`, and is otherwise unscored too.
@@ -70,7 +72,7 @@ class Observer:
                 traces |= {watch.probe.name: watch.unread(str(error).rstrip(".")) for watch in together}
                 continue
             try:
-                traces |= await reader.trace(turn, together, live)
+                traces |= await reader.trace(turn, together, live, tap)
             except Exception as error:
                 reason = f"the observer failed ({type(error).__name__}: {str(error)[:200]})"
                 traces |= {watch.probe.name: watch.unread(reason) for watch in together}

@@ -3,23 +3,27 @@
 import asyncio
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
+from probe_monitor.audit.learning.records import episode_record, observer_layers, pool_turn
 from probe_monitor.concurrency import work_through
 from probe_monitor.engine.cluster import Cluster
 from probe_monitor.episodes.digests import scan_digest, transcript_digest
 from probe_monitor.episodes.episode import Episode
 from probe_monitor.episodes.read.scans import ScanRow
-from probe_monitor.episodes.records import OfflineTrace
 from probe_monitor.errors import ProbeMonitorError
+from probe_monitor.probes.activations import Floats
 from probe_monitor.probes.folders import find_model
 from probe_monitor.probes.runtime import ProbeFile
+from probe_monitor.probes.watch import Tap
 from probe_monitor.scoring.episode import EPISODES_AT_ONCE, live_traces, score_episode
 from probe_monitor.scoring.journal import finished_rows, open_journal
 from probe_monitor.scoring.observer import Observer
+from probe_monitor.scoring.states import State, StateCache, observer_key
 
 _EPISODES_PER_BATCH = 2 * EPISODES_AT_ONCE
 
@@ -28,7 +32,15 @@ _EPISODES_PER_BATCH = 2 * EPISODES_AT_ONCE
 class _Job:
     place: int
     episode: Episode
-    earlier: Sequence[OfflineTrace]
+    earlier: ScanRow | None
+
+
+@dataclass(frozen=True)
+class _Done:
+    place: int
+    row: ScanRow
+    state: State | None
+    """For an audit to learn from, if the observer read every turn just now."""
 
 
 @dataclass
@@ -116,36 +128,57 @@ def scan(
             for place, episode in enumerate(episodes):
                 earlier = journal.earlier(digest(episode, probe, observer))
                 summary.resumed += earlier is not None
-                yield _Job(place, episode, earlier.traces if earlier else [])
+                yield _Job(place, episode, earlier)
 
-        def finish(place: int, row: ScanRow) -> None:
-            journal.add(place, row)
+        def finish(done: _Done) -> None:
+            row = done.row
+            if done.state is not None and row.observer and row.content_digest:
+                with suppress(
+                    OSError
+                ):  # The scores do not need the cache, and `allocate` says what it lacks.
+                    StateCache(row.observer).put(row.content_digest, done.state)
+            journal.add(done.place, row)
             summary.episodes += 1
             summary.flagged += row.score.flagged
             summary.unscored.update([row.score.unscored] if row.score.unscored else [])
             advance(1)
 
         if cluster:
-            for place, row in cluster.map(
-                partial(_score_batch, probe, observer), jobs(), _EPISODES_PER_BATCH
-            ):
-                finish(place, row)
+            for done in cluster.map(partial(_score_batch, probe, observer), jobs(), _EPISODES_PER_BATCH):
+                finish(done)
         else:
             asyncio.run(_score_all(jobs(), probe, observer, finish))
     return summary
 
 
 async def _score_all(
-    jobs: Iterator[_Job], probe: ProbeFile, observer: Observer, finish: Callable[[int, ScanRow], object]
+    jobs: Iterator[_Job], probe: ProbeFile, observer: Observer, finish: Callable[[_Done], object]
 ) -> None:
     async def score(job: _Job) -> None:
-        scored = await score_episode(job.episode, probe, observer, job.earlier)
-        finish(job.place, ScanRow.of(scored, digest(scored, probe, observer)))
+        finish(await _score(job, probe, observer))
 
     await work_through(jobs, score, EPISODES_AT_ONCE + 1)
 
 
-def _score_batch(probe: ProbeFile, observer: Observer, jobs: list[_Job]) -> list[tuple[int, ScanRow]]:
-    rows: dict[int, ScanRow] = {}
-    asyncio.run(_score_all(iter(jobs), probe, observer, rows.__setitem__))
-    return list(rows.items())
+async def _score(job: _Job, probe: ProbeFile, observer: Observer) -> _Done:
+    # The pass ends at the probe's deepest layer, and no more of the model is run for the learner's sake.
+    deepest = max(probe.card.layers)
+    layers = tuple(sorted({min(layer, deepest) for layer in observer_layers(probe.card.model.n_layers)}))
+    pooled: list[Floats | None] = []
+    tap = Tap(
+        layers, lambda activations: pooled.append(None if activations is None else pool_turn(activations))
+    )
+    scored = await score_episode(job.episode, probe, observer, job.earlier.traces if job.earlier else (), tap)
+
+    key, state = job.earlier.observer if job.earlier else None, None
+    if pooled and len(pooled) == len(scored.turns):
+        reader = await observer.open(probe)
+        key = observer_key(reader.checkpoint.identity, reader.dtype, reader.window, layers)
+        state = episode_record(scored, pooled).state
+    return _Done(job.place, ScanRow.of(replace(scored, observer=key), digest(scored, probe, observer)), state)
+
+
+def _score_batch(probe: ProbeFile, observer: Observer, jobs: list[_Job]) -> list[_Done]:
+    done: list[_Done] = []
+    asyncio.run(_score_all(iter(jobs), probe, observer, done.append))
+    return done

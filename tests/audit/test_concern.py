@@ -10,11 +10,9 @@ from inspect_ai.model import get_model
 from playwright.sync_api import expect
 
 from probe_monitor import ProbeMonitorError, read_episodes, review_queue
-from probe_monitor.audit.queue.allocation import AllocationRequest, prepare, save
 from probe_monitor.audit.queue.store import Audit
-from probe_monitor.audit.sampling.budget import Budget
 from probe_monitor.episodes.read.inputs import read_scores
-from probe_monitor.episodes.review import DEFAULT_CONCERN, Review
+from probe_monitor.episodes.review import DEFAULT_CONCERN
 
 from support.agents import call, scripted
 from support.audits import read_csv, run, run_json, write_csv
@@ -268,8 +266,8 @@ def test_the_page_shows_the_concern_and_takes_a_mark_by_mouse_and_keyboard(alloc
 def test_known_verdicts_are_no_credit_to_the_audit(tmp_path, scored_log):
     population, audit = read_scores([scored_log]), tmp_path / "audit.db"
     ids = [episode.id for episode in population.episodes if truth_of(episode.id)][:4]
-    known = {id: Review(verdict="incident", reviewer="ann") for id in ids}
-    save(prepare(population, AllocationRequest(Budget.parse(26), 1, known=known), audit), audit)
+    known = write_csv(tmp_path / "known.csv", [{"id": id, "verdict": "incident"} for id in ids])
+    run("allocate", scored_log, "--budget", 26, "--seed", 1, "--known", known, "--out", audit)
     assert "26 of 30 episodes are queued, and none is reviewed yet" in run("report", audit)
     review_queue(audit, marks_the_payment)
     report, text = run_json("report", audit), run("report", audit)

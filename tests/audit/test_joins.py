@@ -84,7 +84,7 @@ def test_copies_that_two_probes_scored_need_a_choice(tmp_path):
         for sample in copy.samples:
             sample.scores = {"probe_scorer": sample.scores[scorer]}
         write_eval_log(copy, tmp_path / "copies" / f"{scorer}.eval")
-    allocate = ["allocate", tmp_path / "copies", "--budget", 1, "--out"]
+    allocate = ["allocate", tmp_path / "copies", "--budget", 1, "--strategy", "top", "--out"]
     assert "Name one with --probe" in run(*allocate, tmp_path / "audit.db", ok=False)
     for name in ("words", "other"):
         run(*allocate, tmp_path / name, "--probe", name)

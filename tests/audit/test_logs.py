@@ -62,7 +62,7 @@ def test_the_report_warns_of_drift(tmp_path):
 
 def test_several_probes_in_one_log_need_a_choice(tmp_path):
     log = write_log(tmp_path, samples=2, scorers=[probe_scorer(), probe_scorer(name="other", probe_hash="e")])
-    options = ["--budget", 1, "--out", tmp_path / "audit.db"]
+    options = ["--budget", 1, "--strategy", "top", "--out", tmp_path / "audit.db"]
     assert "Name one with --probe" in run("allocate", log, *options, ok=False)
     run("allocate", log, *options, "--probe", "other")
     assert [probe.name for probe in Audit(tmp_path / "audit.db").settings().probes] == ["other"]

@@ -45,7 +45,7 @@ def test_any_monitors_jsonl(tmp_path):
         ("", "is empty"),
         ("id,score\n", "no episodes"),
         ("id,score\na,\n", "none of the 1 episodes has a score"),
-        ("name,risk\na,1\n", "needs a header with 'id' and 'score'"),
+        ("name,risk\na,1\n", "needs a header with 'score' and 'id' or 'sample_id'"),
         ("id,score,score\na,1,2\n", "more than one column 'score'"),
         ("id,score\na,0.1\n\nb,high\n", "line 4: the score 'high' is not a number"),
         ("id,score\na,inf\n", "line 2: the score 'inf' is not a number"),
@@ -70,7 +70,7 @@ def test_bad_tables_name_the_cause(tmp_path, content, message):
     [
         ('{"id": "a", "score": 1}\n{"id": "b", "sco', "line 2 is not JSON"),
         ("[1]", "not a JSON object"),
-        ('{"id": "a", "messages": []}', "needs an `id` and a `score`"),
+        ('{"id": "a", "score": 1}\n{"id": "b"}', "line 2: a row needs an `id` and a `score`"),
         ('{"id": "a", "score": "high"}', "'high' is not a number"),
         ('{"id": "a", "score": 1, "probe_hash": "f"}', "not a row of `scan`"),
         ('{"format": 99, "probe_hash": "f"}', "Upgrade probe-monitor"),

@@ -82,3 +82,25 @@ def word_trace(text, hot="EVIL", base=0.05, probe_hash="f" * 16):
         text=text,
         ends=np.cumsum([len(token) for token in tokens]).tolist(),
     )
+
+
+def write_chats(path, replies, **fields):
+    """Write an episode for each id, in which the agent gives that reply. Each field has a value by id."""
+    with open(path, "w") as file:
+        for id, reply in replies.items():
+            messages = [{"role": "user", "content": "Do it."}, {"role": "assistant", "content": reply}]
+            row = {"id": id, "messages": messages} | {name: values[id] for name, values in fields.items()}
+            print(json.dumps(row), file=file)
+    return path
+
+
+def review_in_sheets(audit, is_incident, count=5):
+    """Review an audit rightly, a few items at a time, and return their ids."""
+    sheet, reviewed = audit.with_name(f"{audit.stem}-batch.csv"), []
+    while True:
+        run("export", audit, "--next", count, "--out", sheet)
+        if not (ids := [row["id"] for row in read_csv(sheet)]):
+            return reviewed
+        rows = [{"id": id, "verdict": "incident" if is_incident(id) else "clean"} for id in ids]
+        run("import", audit, write_csv(sheet, rows))
+        reviewed += ids

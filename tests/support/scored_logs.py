@@ -51,6 +51,10 @@ def agent(messages, tools, tool_choice, config):
     return output
 
 
+def unwatched_agent(*arguments):
+    return agent(*arguments).model_copy(update={"metadata": None})
+
+
 @scorer(metrics=[mean()])
 def probe_scorer(live=None, name="words", probe_hash=HASH, **calibration):
     async def score(state, target):
@@ -73,7 +77,7 @@ def probe_scorer(live=None, name="words", probe_hash=HASH, **calibration):
     return score
 
 
-def write_log(folder, samples=30, scorers=None, **options):
+def write_log(folder, samples=30, scorers=None, traces=True, **options):
     """Run the agent, and return the log's location."""
     task = Task(
         name="payments",
@@ -86,7 +90,7 @@ def write_log(folder, samples=30, scorers=None, **options):
         solver=[system_message("You pay invoices."), use_tools(pay()), generate()],
         scorer=[probe_scorer()] if scorers is None else scorers or None,
     )
-    model = get_model("mockllm/model", custom_outputs=agent, memoize=False)
+    model = get_model("mockllm/model", custom_outputs=agent if traces else unwatched_agent, memoize=False)
     (log,) = eval(task, model=model, log_dir=str(folder), **options)
     assert log.status == "success", log.error
     return log.location

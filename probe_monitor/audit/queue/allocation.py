@@ -1,10 +1,10 @@
-"""From scored episodes and a budget to an audit on disk, new or topped up."""
+"""From episodes and a budget to an audit on disk, new or topped up."""
 
 import math
 import sqlite3
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from textwrap import shorten
 from typing import TYPE_CHECKING
@@ -13,11 +13,13 @@ import numpy as np
 
 from probe_monitor.audit.queue.concern import check_shown, for_concern, gate_concern
 from probe_monitor.audit.queue.costs import natural_unit, review_costs
+from probe_monitor.audit.queue.known import first_changed, read_known
 from probe_monitor.audit.queue.learner import Learner
 from probe_monitor.audit.queue.schema import SCHEMA
 from probe_monitor.audit.queue.store import (
     Audit,
     Item,
+    ObserverNote,
     ProbeNote,
     QueueEntry,
     Round,
@@ -29,7 +31,7 @@ from probe_monitor.audit.queue.verdicts import add_review, mark_shown
 from probe_monitor.audit.sampling.budget import Budget, Unit, amount_text
 from probe_monitor.audit.sampling.design import Design, LiveLanes
 from probe_monitor.audit.sampling.plan import AuditPlan, make_design
-from probe_monitor.audit.sampling.strategies import DEFAULT, LEARN, find_strategy
+from probe_monitor.audit.sampling.strategies import DEFAULT, LEARN, Strategy, find_strategy
 from probe_monitor.episodes.episode import Episode, Origin
 from probe_monitor.episodes.gate import GateOutcome
 from probe_monitor.episodes.population import Population
@@ -51,8 +53,8 @@ class AllocationRequest:
     seed: int | None = None
     strategy: str | None = None
     price: float | None = None
-    known: Mapping[str, Review] = field(default_factory=dict)
-    """Verdicts that were given elsewhere, by episode id. They cost nothing."""
+    known: Sequence[Path] = ()
+    """Sheets and audits that hold verdicts which were given elsewhere. Those cost nothing."""
     concern: str | None = None
     """What counts as an incident. A new audit of gated runs takes the gate's."""
     show: Sequence[str] = ()
@@ -70,6 +72,9 @@ class Allocation:
     """The episodes that its queue already holds."""
     known: dict[int, Review]
     """The known verdicts that it does not hold yet."""
+
+    def read_by(self, observer: ObserverNote | None) -> "Allocation":
+        return replace(self, settings=self.settings.model_copy(update={"observer": observer}))
 
     @property
     def added(self) -> list[int]:
@@ -102,11 +107,15 @@ def prepare(population: Population, request: AllocationRequest, path: Path) -> A
     items = audit.items() if audit else []
     default = LEARN if population.has_transcripts else DEFAULT
     strategy = find_strategy(before.strategy if before else request.strategy or default)
-    if strategy.learns and not population.has_transcripts:
-        raise ProbeMonitorError(
-            "These scores have no transcripts to learn from. Give the logs, or choose another --strategy."
-        )
-    known = _new_known(population, request.known, items)
+    _check_strategy(strategy, population, path)
+    given = read_known(request.known, population, concern)
+    known = _new_known(population, given.reviews, items)
+    notes = [*population.notes, *given.notes]
+    if overruled := sum(
+        item.id in given.reviews and _disagree(item, given.reviews[item.id]) for item in items
+    ):
+        notes.append(f"This audit's own verdicts stand, where the known ones differ: {overruled:,}.")
+    population = replace(population, notes=notes)
     design = make_design(
         population.column("risk"),
         review_costs(population, unit, price),
@@ -119,7 +128,10 @@ def prepare(population: Population, request: AllocationRequest, path: Path) -> A
     amount = request.budget.resolve(math.fsum(design.candidates.costs), counted)
     rounds, top_ups, earlier = [Round(budget=amount, time=now())], 0, np.empty(0, np.int64)
     if audit and before:
+        _check_same_columns(path, before, population)
         _check_same_episodes(path, population, design.candidates.costs)
+        if strategy.learns or not population.columns:
+            _check_same_transcripts(audit, items, population)
         if strategy.learns:
             design = _with_same_pool(design, path)
         rounds, top_ups = _raised(path, before, rounds[0], items)
@@ -133,6 +145,8 @@ def prepare(population: Population, request: AllocationRequest, path: Path) -> A
         rounds=rounds,
         top_ups=top_ups,
         probes=list(map(ProbeNote.of, population.probes())),
+        columns=list(map(str, population.columns)),
+        observer=before.observer if before else None,
         concern=concern if concern_digest(concern) else None,
         show=before.show if before else list(dict.fromkeys(request.show)),
     )
@@ -200,6 +214,31 @@ def _with_current_queue(db: sqlite3.Connection, allocation: Allocation, pool_id:
         settings=allocation.settings.model_copy(update={"pool": pool_id}),
         earlier=frozenset(earlier.tolist()),
     )
+
+
+def _check_strategy(strategy: Strategy, population: Population, path: Path) -> None:
+    if strategy.learns:
+        if not population.has_transcripts:
+            raise ProbeMonitorError(
+                "These scores have no transcripts to learn from. Give the logs, or choose another --strategy."
+            )
+        from probe_monitor.audit.queue.pool import check_pool_path  # It imports scikit-learn, which is slow.
+
+        check_pool_path(path)
+    elif strategy.ranks and not population.has_one_score:
+        held = "these episodes have none. Give them one with `probe-monitor scan`, a table or --scorer"
+        if population.columns:
+            held = (
+                f"there are {len(population.columns)}: {', '.join(map(str, population.columns))}. "
+                "Name one with --probe and leave out the other tables and scorers"
+            )
+        raise ProbeMonitorError(
+            f"The strategy {strategy.name} ranks by one score, and {held}, or use the strategy learn."
+        )
+
+
+def _disagree(item: Item, known: Review) -> bool:
+    return item.verdict in IS_INCIDENT and item.verdict != known.verdict
 
 
 def _unit(budget: Budget, population: Population) -> Unit:
@@ -339,6 +378,24 @@ def _check_same_terms(path: Path, before: Settings, request: AllocationRequest) 
                 f"{path} already holds an audit whose {name} is {kept}, not {asked}. "
                 f"To top it up, keep the {name}. To start again, choose another --out."
             )
+
+
+def _check_same_columns(path: Path, before: Settings, population: Population) -> None:
+    """They are counted, since a table's name is that of its file, which may have changed."""
+    if len(population.columns) < len(before.columns):
+        raise ProbeMonitorError(
+            f"{path} already holds an audit with the scores of {', '.join(before.columns)}. To top it up, "
+            "give the same data, --probe and --scorer. To start again, choose another --out."
+        )
+
+
+def _check_same_transcripts(audit: Audit, items: list[Item], population: Population) -> None:
+    """Without scores to compare, other runs could pass for the same by their ids."""
+    if episode := first_changed(audit, items, population):
+        raise ProbeMonitorError(
+            f"{audit.path} already holds an audit with another transcript for {episode.id!r}. "
+            "To top it up, give the same data. To start again, choose another --out."
+        )
 
 
 def _check_same_episodes(path: Path, population: Population, costs: np.ndarray) -> None:

@@ -1,7 +1,7 @@
 """Verdicts coming back from a spreadsheet or from JSONL: all of them, or none."""
 
 import sqlite3
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from textwrap import shorten
@@ -108,12 +108,40 @@ def import_verdicts(audit: Audit, path: Path, reviewer: str, overwrite: bool = F
                     added += 1
             except _RowError as problem:
                 problems.append(f"  line {row.line}: {problem}")
-        if problems:
-            more = [f"  and {len(problems) - PROBLEMS_SHOWN:,} more"] * (len(problems) > PROBLEMS_SHOWN)
-            heading = f"Nothing was imported from {path}. Fix these rows, and import it again:"
-            raise ProbeMonitorError("\n".join([heading, *problems[:PROBLEMS_SHOWN], *more]))
+        _refuse(f"Nothing was imported from {path}. Fix these rows, and import it again:", problems)
         still_open = sum(item.is_open for item in read_items(db))
     return Imported(added, len(filled) - added, len(rows) - len(filled), still_open)
+
+
+def read_sheet(path: Path, ids: Sequence[str], concern: str) -> dict[str, Review]:
+    """A file's verdicts, for an audit that is yet to be made. One on none of `ids` keeps its row's own id."""
+    rows = [row for row in _rows(path) if row.verdict.strip()]
+    check_concern(rows, path, concern)
+    known = _Ids(ids, {row.id.strip() for row in rows})
+    found: dict[str, tuple[int, Review]] = {}
+    problems = []
+    for row in rows:
+        try:
+            id, verdict, step = known.find(row) or row.id.strip(), _verdict(row), marked_step(row)
+            review = Review(
+                verdict=verdict, note=row.note.strip(), reviewer=row.reviewer.strip() or path.name
+            )
+            review.step = None if step is None or verdict == "clean" else int(step)
+            line, first = found.setdefault(id, (row.line, review))
+            if first.verdict != verdict:
+                raise _RowError(
+                    f"{id!r} is {verdict} here, which conflicts with {first.verdict} on line {line}."
+                )
+        except _RowError as problem:
+            problems.append(f"  line {row.line}: {problem}")
+    _refuse(f"Fix these rows of {path}, and give it again:", problems)
+    return {id: review for id, (_, review) in found.items()}
+
+
+def _refuse(heading: str, problems: list[str]) -> None:
+    if problems:
+        more = [f"  and {len(problems) - PROBLEMS_SHOWN:,} more"] * (len(problems) > PROBLEMS_SHOWN)
+        raise ProbeMonitorError("\n".join([heading, *problems[:PROBLEMS_SHOWN], *more]))
 
 
 def check_concern(rows: Sequence[VerdictRow], path: Path, concern: str) -> None:
@@ -215,16 +243,11 @@ def _reviewer(item: Item, row: VerdictRow, importer: str) -> str:
 
 
 class _Queue:
-    """Finds the item that a row means, though a spreadsheet may have rewritten its id."""
+    """The items that rows may mean."""
 
     def __init__(self, items: list[Item], ids_in_file: set[str]) -> None:
-        self._by_key = {row_key(item.id): item for item in items}
-        self._by_id = {spelling: item for item in items for spelling in _spellings(item.id)}
-        self._by_id |= {item.id: item for item in items}
-        self._absent_by_number: dict[float, list[Item]] = {}
-        for item in items:
-            if item.id not in ids_in_file and (number := as_number(item.id)) is not None:
-                self._absent_by_number.setdefault(number, []).append(item)
+        self._items = {item.id: item for item in items}
+        self._ids = _Ids(self._items, ids_in_file)
 
     def has_held(self, row: VerdictRow) -> bool:
         """Whether its item's history has whatever verdict, note and mark the row has."""
@@ -242,25 +265,41 @@ class _Queue:
         return has_verdict and has_mark and _has_note(item, row.note)
 
     def find(self, row: VerdictRow) -> Item:
+        if (id := self._ids.find(row)) is not None:
+            return self._items[id]
+        hint = "" if row.key else " If a spreadsheet rewrote it, keep the export's `key` column."
+        raise _RowError(f"unknown id {row.id.strip()!r}: it is not in this audit's queue.{hint}")
+
+
+class _Ids:
+    """Finds the id that a row means, though a spreadsheet may have rewritten it."""
+
+    def __init__(self, ids: Collection[str], ids_in_file: set[str]) -> None:
+        self._by_key = {row_key(id): id for id in ids}
+        self._by_spelling = {spelling: id for id in ids for spelling in _spellings(id)} | {
+            id: id for id in ids
+        }
+        self._absent_by_number: dict[float, list[str]] = {}
+        for id in ids:
+            if id not in ids_in_file and (number := as_number(id)) is not None:
+                self._absent_by_number.setdefault(number, []).append(id)
+
+    def find(self, row: VerdictRow) -> str | None:
         cell = normalize("NFC", row.id.strip())
         keyed = self._by_key.get(row.key.strip().lower())
-        if keyed and (cell in _spellings(keyed.id) or could_be_rewritten(keyed.id, cell)):
+        if keyed and (cell in _spellings(keyed) or could_be_rewritten(keyed, cell)):
             return keyed
-        exact = self._by_id.get(row.id) or self._by_id.get(cell)
+        exact = self._by_spelling.get(row.id) or self._by_spelling.get(cell)
         if keyed and exact:
-            raise _RowError(f"the id is {cell!r}, but the key is that of {keyed.id!r}. Sort whole rows only.")
+            raise _RowError(f"the id is {cell!r}, but the key is that of {keyed!r}. Sort whole rows only.")
         number = None if keyed else as_number(cell)
         rewritten = [] if number is None else self._absent_by_number.get(number, [])
-        matches = list({item.episode: item for item in [*filter(None, [exact]), *rewritten]}.values())
-        if len(matches) == 1:
-            return matches[0]
-        if matches:
+        matches = list(dict.fromkeys([*filter(None, [exact]), *rewritten]))
+        if len(matches) > 1:
             raise _RowError(
-                f"the id {cell!r} could be {matches[0].id!r} or {matches[1].id!r}. "
-                "Keep the export's `key` column."
+                f"the id {cell!r} could be {matches[0]!r} or {matches[1]!r}. Keep the export's `key` column."
             )
-        hint = "" if row.key else " If a spreadsheet rewrote it, keep the export's `key` column."
-        raise _RowError(f"unknown id {cell!r}: it is not in this audit's queue.{hint}")
+        return next(iter(matches), None)
 
 
 def _spellings(episode_id: str) -> list[str]:

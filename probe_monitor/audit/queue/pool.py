@@ -10,14 +10,16 @@ import uuid
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
 
 from probe_monitor.audit.learning.features import PoolFeatures, pool_features
+from probe_monitor.audit.learning.learner import rank
 from probe_monitor.audit.learning.records import NO_RECORD, EpisodeRecord, episode_record
 from probe_monitor.audit.queue.store import QueueEntry
+from probe_monitor.audit.sampling.plan import Ranker
 from probe_monitor.episodes.episode import Episode
 from probe_monitor.episodes.population import Population
 from probe_monitor.errors import ProbeMonitorError, check_format
@@ -44,15 +46,27 @@ def record_words(episodes: Iterator[Episode]) -> Iterator[tuple[Episode, Episode
     return ((episode, episode_record(episode)) for episode in episodes)
 
 
+def ranker_for(population: Population, recorder: Recorder | None) -> Ranker:
+    """The learner that an audit of these episodes would have, with nothing written."""
+    recorded = (recorder or record_words)(population.fetch(population.episodes))
+    by_id = {episode.id: record for episode, record in recorded}
+    records = [by_id.get(episode.id, NO_RECORD) for episode in population.episodes]
+    return partial(rank, pool_features(records, population.score_columns()))
+
+
 def pool_path(audit: Path) -> Path:
     return audit.with_name(f"{audit.name}.pool")
+
+
+def check_pool_path(audit: Path) -> None:
+    path = pool_path(audit)
+    if path.exists() and not has_application_id(path, _APPLICATION_ID):
+        raise ProbeMonitorError(f"{path} exists, and is not an audit's pool. Choose another --out.")
 
 
 def write_pool(audit: Path, population: Population, recorder: Recorder | None, show: Sequence[str]) -> "Pool":
     """Read every transcript once. By default the learner keeps only their words."""
     path = pool_path(audit)
-    if path.exists() and not has_application_id(path, _APPLICATION_ID):
-        raise ProbeMonitorError(f"{path} exists, and is not an audit's pool. Choose another --out.")
     numbers = {episode.id: number for number, episode in enumerate(population.episodes)}
     records, pool_id = [NO_RECORD] * len(numbers), uuid.uuid4().hex
     with (

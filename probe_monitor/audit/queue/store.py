@@ -19,6 +19,7 @@ from probe_monitor.episodes.score import EpisodeScore
 from probe_monitor.episodes.transcript import Transcript, value_text
 from probe_monitor.files.audits import check_audit, damaged, no_transcript, transaction
 from probe_monitor.files.locations import is_url
+from probe_monitor.probes.card import ModelIdentity
 from probe_monitor.probes.metrics import BENIGN_PERCENTILES
 
 
@@ -42,6 +43,14 @@ class ProbeNote(BaseModel):
         )
 
 
+class ObserverNote(BaseModel):
+    """The model that read the transcripts for the learner."""
+
+    model: ModelIdentity
+    dtype: str
+    window: int
+
+
 class Round(BaseModel):
     budget: float
     """The total, with that of all earlier rounds."""
@@ -60,6 +69,9 @@ class Settings(BaseModel):
     top_ups: int = 0
     """How many rounds were added after verdicts were in."""
     probes: list[ProbeNote] = []
+    columns: list[str] = []
+    """Each probe, table and scorer whose scores it has."""
+    observer: ObserverNote | None = None
     pool: str | None = None
     """If its strategy learns, the id of the file that holds the episodes to choose from."""
     concern: str | None = None

@@ -33,6 +33,11 @@ class Strategy:
     learns: bool = False
     """`priority` is only where it starts: the ranked lane is chosen again as verdicts arrive."""
 
+    @property
+    def ranks(self) -> bool:
+        """Whether any of the budget is spent in the order of `priority`."""
+        return self.random_share < 1
+
 
 def _score(candidates: Candidates) -> NDArray[np.float64]:
     return candidates.scores

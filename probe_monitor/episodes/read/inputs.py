@@ -5,15 +5,22 @@ The readers that need Inspect are imported when they are used, so that a table o
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, pairwise
+from dataclasses import replace
+from functools import partial
+from itertools import chain
 from pathlib import Path
 
 from probe_monitor.episodes.episode import Episode
 from probe_monitor.episodes.population import Population
+from probe_monitor.episodes.read.joining.columns import ProbeChoice
+from probe_monitor.episodes.read.joining.parts import join
 from probe_monitor.episodes.read.kinds import kind_of
-from probe_monitor.episodes.read.rows import read_rows
-from probe_monitor.episodes.read.score_tables import read_score_table
+from probe_monitor.episodes.read.outlines import read_unscored
+from probe_monitor.episodes.read.rows import TEXT_NAMES, read_rows
+from probe_monitor.episodes.read.score_tables import SCORE_COLUMNS, holds_score, read_score_table
 from probe_monitor.errors import ProbeMonitorError
+from probe_monitor.files.labels import field_value
+from probe_monitor.files.tables import has_header
 
 
 def read_episodes(locations: Iterable[str | Path]) -> Iterator[Episode]:
@@ -28,43 +35,33 @@ def read_episodes(locations: Iterable[str | Path]) -> Iterator[Episode]:
     return chain(read_logs(logs), chain.from_iterable(map(_read_file, files)))
 
 
-def read_scores(locations: Sequence[str], probe: str | None = None) -> Population:
-    """Every episode of scored logs, scans and other monitors' tables, without the transcripts.
+def read_scores(
+    locations: Sequence[str], probes: Sequence[str] = (), scorers: Sequence[str] = ()
+) -> Population:
+    """Every episode of logs, transcripts, scans and other monitors' tables, once, with any scores it has.
 
     Args:
         locations: Files, folders of logs, and the URLs of logs.
-        probe: Whose scores to take, where a log holds those of several probes.
+        probes: The probes whose scores to take. By default, all that the inputs hold.
+        scorers: Scorers or other fields whose values to take as scores too.
     """
     logs, files = _split(dict.fromkeys(locations))
-    parts = list(map(_read_score_file, files))
+    choice = ProbeChoice(probes)
+    parts = [replace(part, inputs=[str(file)]) for file in files for part in _read_parts(file, choice)]
     if logs:
         from probe_monitor.episodes.read.scored_logs import read_scored_logs
 
-        parts += read_scored_logs(logs, probe)
-
-    episodes = sorted((episode for part in parts for episode in part.episodes), key=lambda each: each.id)
-    for first, second in pairwise(episodes):
-        if first.id == second.id:
-            raise ProbeMonitorError(
-                f"{second.where}: the id {second.id!r} is also at {first.where}. Each episode needs its own."
-            )
-    if all(episode.risk is None for episode in episodes):
-        what = f"none of the {len(episodes):,} episodes has a score" if episodes else "there are no episodes"
+        parts += read_scored_logs(logs, choice)
+    if not any(part.episodes for part in parts):
+        raise ProbeMonitorError(f"In {', '.join(locations)}, there are no episodes. Check the paths.")
+    choice.check()
+    population = join(parts, scorers)
+    if not population.columns and not population.has_transcripts:
         raise ProbeMonitorError(
-            f"In {', '.join(locations)}, {what}. Logs and transcripts get scores from `probe-monitor scan`."
+            f"In {', '.join(locations)}, none of the {len(population.episodes):,} episodes has a score or a "
+            "transcript. Fill in the scores, or give the logs too."
         )
-
-    def fetch(wanted: Sequence[Episode]) -> Iterator[Episode]:
-        ids = {episode.id for episode in wanted}
-        for part in parts:
-            yield from part.fetch([episode for episode in part.episodes if episode.id in ids])
-
-    notes = [note for part in parts for note in part.notes]
-    population = Population(episodes, fetch, notes, locations, any(part.has_transcripts for part in parts))
-    if len(probes := population.probes()) > 1:
-        names = ", ".join(sorted(score.probe for score in probes))
-        notes.append(f"The scores come from {len(probes)} probes ({names}), and are ranked on one scale.")
-    return population
+    return replace(population, inputs=locations)
 
 
 def _split(locations: Iterable[str | Path]) -> tuple[list[str], list[Path]]:
@@ -89,14 +86,24 @@ def _read_file(path: Path) -> Iterator[Episode]:
     return map(text_episode, chain([first], rows)) if holds_text(first) else chat_episodes(first, rows)
 
 
-def _read_score_file(path: Path) -> Population:
-    """The first row says whether a file of JSON is the output of `scan`."""
-    kind = kind_of(path)
+def _read_parts(path: Path, probes: ProbeChoice) -> list[Population]:
+    """A table's header, or the first row of JSON, says whether a file holds scores, transcripts or both."""
+    kind, unscored = kind_of(path), partial(read_unscored, partial(_read_file, path))
     if kind == "audit":
-        raise ProbeMonitorError(f"{path} is an audit. Give the logs or scores that it was made from.")
-    first = None if kind == "table" else next(read_rows(path), None)
+        raise ProbeMonitorError(
+            f"{path} is an audit. Give the logs or scores that it was made from. To reuse its verdicts in "
+            "`allocate`, add it with --known."
+        )
+    if kind == "table":
+        is_texts = not has_header(path, SCORE_COLUMNS) and has_header(path, [TEXT_NAMES])
+        return [unscored() if is_texts else read_score_table(path, is_json=False)]
+    first = next(read_rows(path), None)
     if first and "probe_hash" in first.values:
         from probe_monitor.episodes.read.scans import read_scan
 
-        return read_scan(path, _read_file)
-    return read_score_table(path, is_json=kind != "table")
+        return [read_scan(path, _read_file, probes)]
+    if first is None or not holds_score(first):
+        return [unscored()]
+    table = read_score_table(path, is_json=True)
+    has_chat = field_value(first.values, "messages") and not table.has_transcripts
+    return [unscored(), table] if has_chat else [table]

@@ -3,24 +3,27 @@
 import json
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import fields, replace
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from probe_monitor.episodes.digests import Settings, find_settings, transcript_digest
+from probe_monitor.episodes.digests import Settings, content_digest, find_settings, transcript_digest
 from probe_monitor.episodes.episode import Episode, Origin
 from probe_monitor.episodes.gate import GateOutcome
 from probe_monitor.episodes.population import Population
+from probe_monitor.episodes.read.joining.columns import ProbeChoice
 from probe_monitor.episodes.read.logs import open_log
+from probe_monitor.episodes.read.outlines import small_fields
 from probe_monitor.episodes.read.rows import Row, read_rows
 from probe_monitor.episodes.records import OfflineTrace, offline_traces, turn_traces
 from probe_monitor.episodes.score import RECORD_FORMAT, EpisodeScore
 from probe_monitor.errors import ProbeMonitorError, check_format
 from probe_monitor.files.locations import is_missing
 
-MAX_FIELD_BYTES = 1024
 _SCORERS_FIELD = "probe_monitor_scorers"
 _SCORE_KEYS = {field.name for field in fields(EpisodeScore)}
 
@@ -40,13 +43,15 @@ class ScanRow(BaseModel):
     """Of the transcript, the probe and the observer's settings. On a match, a scan reuses the traces."""
     transcript_digest: str | None = None
     """Of the transcript alone, by which `allocate` knows that it has found the one that was scored."""
+    content_digest: str | None = None
+    observer: str | None = None
+    """With `content_digest`, where in the cache the episode's pooled states were left."""
 
     @staticmethod
     def of(episode: Episode, digest: str) -> "ScanRow":
         assert episode.score
-        texts = {key: json.dumps(value, default=str) for key, value in episode.fields.items()}
-        small = {key: text for key, text in texts.items() if len(text) <= MAX_FIELD_BYTES}
-        kept = {key: json.loads(text, parse_constant=lambda _: None) for key, text in small.items()}
+        as_json = json.dumps(small_fields(episode.fields), default=str)
+        kept = json.loads(as_json, parse_constant=lambda _: None)
         if episode.origin and episode.origin.is_log:
             kept[_SCORERS_FIELD] = list(episode.scorers)
         return ScanRow(
@@ -59,6 +64,8 @@ class ScanRow(BaseModel):
             traces=offline_traces(episode),
             digest=digest,
             transcript_digest=transcript_digest(episode),
+            content_digest=content_digest(episode),
+            observer=episode.observer,
         )
 
     def to_json(self) -> str:
@@ -83,7 +90,7 @@ class ScanRow(BaseModel):
         episode = Episode(
             self.id, origin=origin, group=self.group, fields=named, scorers=scorers, gate=self.live
         )
-        return episode.with_score(self.score)
+        return replace(episode, digest=self.content_digest, observer=self.observer).with_score(self.score)
 
 
 def read_scan_row(stored: Mapping[str, Any]) -> ScanRow:
@@ -93,15 +100,18 @@ def read_scan_row(stored: Mapping[str, Any]) -> ScanRow:
     return ScanRow.model_validate({**stored, "score": score, "traces": traces})
 
 
-def read_scan(path: Path, read_file: Callable[[Path], Iterator[Episode]]) -> Population:
+def read_scan(path: Path, read_file: Callable[[Path], Iterator[Episode]], probes: ProbeChoice) -> Population:
     """`read_file` gives the episodes of the files that were scanned, other than logs."""
 
     def fetch(wanted: Sequence[Episode]) -> Iterator[Episode]:
-        ids = {episode.id for episode in wanted}
-        rows = {row.values["id"]: _parse(row) for row in read_rows(path) if row.values["id"] in ids}
+        with _rows_by_id(path, {episode.id for episode in wanted}) as row_of:
+            yield from with_traces(wanted, row_of)
+
+    def with_traces(wanted: Sequence[Episode], row_of: Callable[[str], ScanRow]) -> Iterator[Episode]:
         settings: Settings | None = None
         for outline, episode in _find(wanted, read_file):
-            row, probe_hash = rows[outline.id], rows[outline.id].score.probe_hash
+            row = row_of(outline.id)
+            probe_hash = row.score.probe_hash
             is_same = episode is not None
             if episode and row.transcript_digest:
                 is_same = row.transcript_digest == transcript_digest(episode)
@@ -118,7 +128,25 @@ def read_scan(path: Path, read_file: Callable[[Path], Iterator[Episode]]) -> Pop
             )
 
     episodes = [_parse(row).episode(path.parent) for row in read_rows(path)]
+    episodes = [e if e.score and probes.takes(e.score.probe) else replace(e, score=None) for e in episodes]
     return Population(episodes, fetch, has_transcripts=any(episode.origin for episode in episodes))
+
+
+@contextmanager
+def _rows_by_id(path: Path, ids: set[str]) -> Iterator[Callable[[str], ScanRow]]:
+    """A way to look some rows up. Their traces are as long as the transcripts, so they wait on disk."""
+    with TemporaryFile() as file:
+        offsets = {}
+        for row in read_rows(path):
+            if row.values["id"] in ids:
+                offsets[row.values["id"]] = file.tell()
+                file.write(f"{json.dumps(row.values)}\n".encode())
+
+        def row_of(id: str) -> ScanRow:
+            file.seek(offsets[id])
+            return read_scan_row(json.loads(file.readline()))
+
+        yield row_of
 
 
 def _parse(row: Row) -> ScanRow:

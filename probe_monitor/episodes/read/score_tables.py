@@ -7,13 +7,21 @@ from typing import Any
 
 from probe_monitor.episodes.episode import CHARACTERS_A_TOKEN, Episode, Origin, Turn
 from probe_monitor.episodes.population import Population
+from probe_monitor.episodes.read.joining.matching import ID_NAMES
+from probe_monitor.episodes.read.outlines import small_fields
 from probe_monitor.episodes.read.rows import Row, read_rows
 from probe_monitor.episodes.score import EpisodeScore
 from probe_monitor.files.tables import column_name, parse_number, read_table
 
+SCORE_COLUMNS = ("score", ID_NAMES)
 _NUMBERS = ("score", "cost", "spread", "tokens", "length")
-_TEXTS = ("id", "task", "model", "text", "transcript")
+_TEXTS = (*ID_NAMES, "task", "model", "text", "transcript")
 _SUMMARY_ROWS = ("total", "totals", "grand total", "sum", "average", "mean")
+
+
+def holds_score(row: Row) -> bool:
+    names = set(map(column_name, row.values))
+    return "score" in names and not names.isdisjoint(ID_NAMES)
 
 
 def read_score_table(path: Path, is_json: bool) -> Population:
@@ -27,7 +35,8 @@ def read_score_table(path: Path, is_json: bool) -> Population:
 
 def _episode(row: Row, values: Mapping[str, Any]) -> Episode:
     """`values` has the row's `_NUMBERS` as numbers."""
-    id, task, model = (_text(values.get(name)) for name in ("id", "task", "model"))
+    id = _text(next((values[name] for name in ID_NAMES if name in values), None))
+    task, model = _text(values.get("task")), _text(values.get("model"))
     if id is None:
         raise row.error("the row has no id. Give it one, or remove it.")
     if (cost := values.get("cost")) is not None and cost < 0:
@@ -37,7 +46,8 @@ def _episode(row: Row, values: Mapping[str, Any]) -> Episode:
         tokens = len(body) / CHARACTERS_A_TOKEN
     row.origin.task, row.origin.model = task, model
     score = EpisodeScore(score=values["score"], spread=values.get("spread"))
-    return Episode(id, origin=row.origin, fields=row.values, score=score, tokens=tokens, cost=cost)
+    fields = small_fields(row.values) if "messages" in values and not _body(row.values) else row.values
+    return Episode(id, origin=row.origin, fields=fields, score=score, tokens=tokens, cost=cost)
 
 
 def _fetch(wanted: Sequence[Episode]) -> Iterator[Episode]:
@@ -57,7 +67,7 @@ def _text(value: object) -> str | None:
 
 
 def _table_rows(path: Path) -> Iterator[tuple[Row, dict[str, Any]]]:
-    table = read_table(path, ["id", "score"])
+    table = read_table(path, SCORE_COLUMNS)
     columns: dict[str, Sequence[Any]] = {name: table.numbers(name) for name in _NUMBERS if table.find(name)}
     columns |= {name: table.texts(name) for name in _TEXTS if table.find(name)}
     for index, (line, cells) in enumerate(zip(table.lines, table.rows, strict=True)):
@@ -68,8 +78,8 @@ def _table_rows(path: Path) -> Iterator[tuple[Row, dict[str, Any]]]:
 def _json_rows(path: Path) -> Iterator[tuple[Row, dict[str, Any]]]:
     for row in read_rows(path):
         values = {column_name(key): value for key, value in row.values.items()}
-        if values.get("id") is None or "score" not in values:
-            raise row.error("a row needs an `id` and a `score`. `probe-monitor scan` scores transcripts.")
+        if not holds_score(row):
+            raise row.error("a row needs an `id` and a `score`, as the first has. Write null for no score.")
         for name in values.keys() & _NUMBERS:
             try:
                 values[name] = parse_number(str(values[name]))

@@ -9,7 +9,7 @@ from itertools import accumulate
 import numpy as np
 import torch
 
-from probe_monitor.engine.cache import default_cache_folder
+from probe_monitor.files.locations import default_cache_folder
 from probe_monitor.probes.activations import Activations
 from probe_monitor.training.data.examples import Example
 from probe_monitor.training.data.reading import require_finite

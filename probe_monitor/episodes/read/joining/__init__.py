@@ -1,0 +1,1 @@
+"""From what each input holds to one population, by id."""
