@@ -8,7 +8,7 @@ import numpy as np
 
 from probe_monitor.audit.queue.allocation import Allocation
 from probe_monitor.audit.sampling.budget import Unit
-from probe_monitor.audit.sampling.design import Selection
+from probe_monitor.audit.sampling.design import Mask, Selection
 from probe_monitor.audit.sampling.interval import Outcome, error_after, estimate
 from probe_monitor.audit.sampling.plan import AuditPlan
 from probe_monitor.episodes.population import ScoreColumn
@@ -27,6 +27,8 @@ class Outlook:
     reviewed_live: int
     known: int
     """Of the selected, those whose verdict came from a sheet or another audit."""
+    ranked_lane: int
+    """Without those whose verdicts were known."""
     random_lane: int
     unit: Unit
     budget: float
@@ -46,18 +48,19 @@ class Outlook:
 
 def outlook(allocation: Allocation, wanted_bound: int | None = None) -> Outlook:
     plan, population = allocation.plan, allocation.population
+    has_live = np.array([bool(e.gate and e.gate.is_reviewed) for e in population.episodes], bool)
+    is_known = plan.design.live.reviewed & ~has_live
     is_risk = population.has_one_score and population.columns[0].kind != "scorer"
-    expected_found, random_expected = expected_finds(plan) if is_risk else (None, None)
-    paid_for = zip(population.episodes, plan.design.live.reviewed.tolist(), strict=True)
-    at_gate = [bool(episode.gate and episode.gate.is_reviewed) for episode, is_paid in paid_for if is_paid]
+    expected_found, random_expected = expected_finds(plan, is_known) if is_risk else (None, None)
     return Outlook(
         episodes=len(population.episodes),
         unscored=population.unscored(),
         scores={name: column.scored for name, column in _named(population.columns).items()},
         selected=len(plan.selected),
         added=len(allocation.added),
-        reviewed_live=at_gate.count(True),
-        known=at_gate.count(False),
+        reviewed_live=int(has_live.sum()),
+        known=int(is_known.sum()),
+        ranked_lane=sum(lane == "ranked" and not is_known[index] for index, lane in plan.lanes.items()),
         random_lane=list(plan.lanes.values()).count("random"),
         unit=allocation.settings.unit,
         budget=plan.budget,
@@ -81,14 +84,15 @@ def _named(columns: Sequence[ScoreColumn]) -> dict[str, ScoreColumn]:
     return named
 
 
-def expected_finds(plan: AuditPlan) -> tuple[float, float] | tuple[None, None]:
-    """What the plan and random sampling would find, taking each score as the chance of an incident."""
+def expected_finds(plan: AuditPlan, is_known: Mask) -> tuple[float, float] | tuple[None, None]:
+    """What the plan and random sampling would newly find, taking each score as the chance of an incident."""
     candidates, queue = plan.design.candidates, plan.selection.queue
-    known = candidates.scores[~np.isnan(candidates.scores)]
-    if not len(known) or known.min() < 0 or known.max() > 1:
+    scores = candidates.scores[~np.isnan(candidates.scores)]
+    if not len(scores) or scores.min() < 0 or scores.max() > 1:
         return None, None
-    chances = np.nan_to_num(candidates.scores, nan=known.mean())
-    share = candidates.costs[queue].sum() / total if (total := candidates.costs.sum()) else 1
+    chances = np.where(is_known, 0, np.nan_to_num(candidates.scores, nan=scores.mean()))
+    costs = np.where(is_known, 0, candidates.costs)
+    share = costs[queue].sum() / total if (total := costs.sum()) else 1
     return float(chances[queue].sum()), float(chances.sum() * share)
 
 

@@ -47,12 +47,11 @@ def transcript_notes(saved: Saved) -> list[str]:
 
 
 def _selection_lines(o: Outlook) -> list[str]:
-    ranked, how = o.selected - o.random_lane, "by rank"
-    if o.learns:
-        ranked, how = ranked - o.known, "by the learner, which chooses again as verdicts arrive,"
-    known = f"{o.known:,} already judged, " if o.learns and o.known else ""
+    how = "by the learner, which chooses again as verdicts arrive," if o.learns else "by rank"
+    judged = o.selected - o.ranked_lane - o.random_lane
+    known = f"{judged:,} already judged, " if judged else ""
     lines = [
-        f"Selected {o.selected:,} of {count(o.episodes, 'episode')}: {known}{ranked:,} {how} "
+        f"Selected {o.selected:,} of {count(o.episodes, 'episode')}: {known}{o.ranked_lane:,} {how} "
         f"and {o.random_lane:,} at random (seed {o.seed}).",
         f"That spends {share_of(o.cost, o.budget, o.unit)}.",
     ]

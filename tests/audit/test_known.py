@@ -1,5 +1,6 @@
 """Verdicts from a sheet or an earlier audit start an audit warm, and are never bought twice."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -42,7 +43,8 @@ def sheet(path, ids):
 def test_known_verdicts_are_free_through_a_top_up(tmp_path, allocate, strategy):
     audit, known = tmp_path / "audit.db", [*BAD[:5], *GOOD[:60]]
     said = allocate("--known", sheet(tmp_path / "old.csv", known), "--strategy", strategy)
-    assert "65 have a known verdict" in said and "live" not in said
+    assert "65 already judged" in said and "65 have a known verdict" in said and "live" not in said
+    assert float(re.search(r"expect about ([\d.]+)", said)[1]) <= 10
     first = review_in_sheets(audit, TRUTH.get)
     assert len(first) == 10 and set(first).isdisjoint(known)
     if strategy == "learn":

@@ -181,8 +181,9 @@ def test_what_a_scan_kept_is_used_with_no_second_pass(tmp_path, chats, turns_rea
 
 def test_a_folder_of_scored_and_unscored_logs_says_what_it_does(tmp_path, turns_read):
     write_log(tmp_path / "logs", samples=4)
-    write_log(tmp_path / "logs", samples=3, scorers=[], traces=False)
+    unscored = write_log(tmp_path / "logs", samples=3, scorers=[], traces=False)
     said = run("allocate", "logs", "--budget", 3)
+    assert f"no scores for the episodes in {unscored}." in said
     assert "3 of the episodes are unscored. The learner goes by their transcripts" in said
     assert "No model was run" in said and "--model" in said and not turns_read
     assert "They rank last" in run("allocate", "logs", "--budget", 3, "--strategy", "top", "--out", "top.db")

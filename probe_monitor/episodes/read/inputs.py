@@ -22,6 +22,8 @@ from probe_monitor.errors import ProbeMonitorError
 from probe_monitor.files.labels import field_value
 from probe_monitor.files.tables import has_header
 
+_FILES_NAMED = 3
+
 
 def read_episodes(locations: Iterable[str | Path]) -> Iterator[Episode]:
     """The episodes of Inspect logs, chat transcripts, texts and audits, one at a time.
@@ -61,7 +63,20 @@ def read_scores(
             f"In {', '.join(locations)}, none of the {len(population.episodes):,} episodes has a score or a "
             "transcript. Fill in the scores, or give the logs too."
         )
-    return replace(population, inputs=locations)
+    return replace(population, inputs=locations, notes=[*population.notes, *_unscored_files(population)])
+
+
+def _unscored_files(population: Population) -> list[str]:
+    """Where only some files have scores, a note that names the others."""
+    scored = {
+        id for column in population.columns for id, each in column.scores.items() if each.score is not None
+    }
+    files = {episode.id: episode.origin.location for episode in population.episodes if episode.origin}
+    unscored = sorted({*files.values()} - {file for id, file in files.items() if id in scored})
+    if not scored or not unscored:
+        return []
+    more = f" and {len(unscored) - _FILES_NAMED:,} more" if len(unscored) > _FILES_NAMED else ""
+    return [f"There are no scores for the episodes in {', '.join(unscored[:_FILES_NAMED])}{more}."]
 
 
 def _split(locations: Iterable[str | Path]) -> tuple[list[str], list[Path]]:
