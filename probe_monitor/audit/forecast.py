@@ -84,7 +84,7 @@ def _named(columns: Sequence[ScoreColumn]) -> dict[str, ScoreColumn]:
     return named
 
 
-def expected_finds(plan: AuditPlan, is_known: Mask) -> tuple[float, float] | tuple[None, None]:
+def expected_finds(plan: AuditPlan, is_known: Mask | bool = False) -> tuple[float, float] | tuple[None, None]:
     """What the plan and random sampling would newly find, taking each score as the chance of an incident."""
     candidates, queue = plan.design.candidates, plan.selection.queue
     scores = candidates.scores[~np.isnan(candidates.scores)]

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from probe_monitor.audit.queue.pool import Pool
+from probe_monitor.audit.queue.pool import PoolFile
 from probe_monitor.audit.queue.store import Audit, QueueEntry
 from probe_monitor.episodes.episode import Episode
 from probe_monitor.episodes.read.audits import stored_episode
@@ -33,7 +33,7 @@ def sample_population(audit: Audit, size: int, seed: int) -> PopulationSample:
     """Up to `size` episodes from the pool file or, if the audit has come without it, its random lane."""
     with transaction(audit.path) as db:
         outlines = {row["number"]: row for row in db.execute("SELECT number, id, task, model FROM episodes")}
-    pool = Pool.beside(audit.path, audit.settings().pool)
+    pool = PoolFile.beside(audit.path, audit.settings().pool)
     episodes, weights = [], []
     for number, entry, weight in _from_pool(pool, size, seed) if pool else _from_lane(audit):
         stored = {"split_group": entry.group, "source": entry.source, "json": entry.transcript}
@@ -42,7 +42,7 @@ def sample_population(audit: Audit, size: int, seed: int) -> PopulationSample:
     return PopulationSample(episodes, weights, len(outlines), pool is not None)
 
 
-def _from_pool(pool: Pool, size: int, seed: int) -> list[tuple[int, QueueEntry, float]]:
+def _from_pool(pool: PoolFile, size: int, seed: int) -> list[tuple[int, QueueEntry, float]]:
     numbers = sorted(np.random.default_rng(seed).permutation(sorted(pool.numbers))[:size].tolist())
     return [(number, entry, len(pool.numbers) / len(numbers)) for number, entry in pool.entries(numbers)]
 

@@ -6,7 +6,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from probe_monitor.audit.queue.pool import Pool
+from probe_monitor.audit.queue.pool import PoolFile
 from probe_monitor.audit.queue.store import Audit
 from probe_monitor.cli import common, learning
 from probe_monitor.engine.reader import Reader
@@ -47,7 +47,7 @@ def chats(tmp_path):
 
 def embeddings(path="audit.db"):
     audit = Audit(path)
-    return Pool.beside(audit.path, audit.settings().pool).features.embeddings
+    return PoolFile.beside(audit.path, audit.settings().pool).features.embeddings
 
 
 def test_unscored_chat_is_read_and_learned_from(tmp_path, chats, turns_read, monkeypatch):

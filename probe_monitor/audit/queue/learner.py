@@ -15,7 +15,7 @@ from probe_monitor.episodes.review import IS_INCIDENT
 from probe_monitor.files.audits import transaction
 
 if TYPE_CHECKING:
-    from probe_monitor.audit.queue.pool import Pool
+    from probe_monitor.audit.queue.pool import PoolFile
 
 LARGE = 20_000
 """With more episodes than this, a refit takes too long to wait for after every verdict."""
@@ -35,7 +35,7 @@ class Learner:
         self._audit = audit
         self._lock = threading.Lock()
         self._settings = audit.settings()
-        self._pool: Pool | None = None
+        self._pool: PoolFile | None = None
         self._prices = np.zeros(0)
         self._applied: dict[int, bool] | None = None
         self._refits = ThreadPoolExecutor(1)
@@ -89,9 +89,9 @@ class Learner:
 
     def _load(self) -> None:
         if self._settings.learns:
-            from probe_monitor.audit.queue.pool import Pool  # It imports scikit-learn, which is slow.
+            from probe_monitor.audit.queue.pool import PoolFile  # It imports scikit-learn, which is slow.
 
-            self._pool = Pool.beside(self._audit.path, self._settings.pool)
+            self._pool = PoolFile.beside(self._audit.path, self._settings.pool)
             with transaction(self._audit.path) as db:
                 prices = db.execute("SELECT cost * (NOT paid_live) FROM episodes ORDER BY number")
                 self._prices = np.array([price for (price,) in prices], float)
@@ -125,7 +125,7 @@ class Learner:
             _replace_items(db, queue.tolist(), chosen.tolist(), self._pool)
 
 
-def _replace_items(db: sqlite3.Connection, old: list[int], new: list[int], pool: "Pool") -> None:
+def _replace_items(db: sqlite3.Connection, old: list[int], new: list[int], pool: "PoolFile") -> None:
     # An episode that leaves the queue must leave no trace in a file that may be passed on.
     db.execute("PRAGMA secure_delete = ON")
     for table in ("transcripts", "queue"):

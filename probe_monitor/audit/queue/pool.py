@@ -64,7 +64,9 @@ def check_pool_path(audit: Path) -> None:
         raise ProbeMonitorError(f"{path} exists, and is not an audit's pool. Choose another --out.")
 
 
-def write_pool(audit: Path, population: Population, recorder: Recorder | None, show: Sequence[str]) -> "Pool":
+def write_pool(
+    audit: Path, population: Population, recorder: Recorder | None, show: Sequence[str]
+) -> "PoolFile":
     """Read every transcript once. By default the learner keeps only their words."""
     path = pool_path(audit)
     numbers = {episode.id: number for number, episode in enumerate(population.episodes)}
@@ -84,17 +86,17 @@ def write_pool(audit: Path, population: Population, recorder: Recorder | None, s
             parts = np.array_split(array, len(array) // _ROWS_A_PART + 1) if array.ndim else [array]
             db.executemany("INSERT INTO features VALUES (?, ?)", ((name, _saved(part)) for part in parts))
         db.execute("INSERT INTO about VALUES (?)", [pool_id])
-    return Pool(path, pool_id)
+    return PoolFile(path, pool_id)
 
 
 @dataclass(frozen=True)
-class Pool:
+class PoolFile:
     path: Path
     id: str
     """By which its audit knows it."""
 
     @staticmethod
-    def beside(audit: Path, pool_id: str | None) -> "Pool | None":
+    def beside(audit: Path, pool_id: str | None) -> "PoolFile | None":
         """None if the file is missing, or is another audit's."""
         path = pool_path(audit)
         if not has_application_id(path, _APPLICATION_ID):
@@ -102,7 +104,7 @@ class Pool:
         with transaction(path) as db:
             check_format(str(path), db.execute("PRAGMA user_version").fetchone()[0], POOL_FORMAT)
             (found,) = db.execute("SELECT id FROM about").fetchone()
-        return Pool(path, found) if found == pool_id else None
+        return PoolFile(path, found) if found == pool_id else None
 
     @cached_property
     def features(self) -> PoolFeatures:
