@@ -67,18 +67,18 @@ def next_batch(audit: Path, sheet: Path) -> list[dict[str, str]]:
         return list(csv.DictReader(rows))
 
 
-def review(audit: Path, sheet: Path, runs: list[EvalSample]) -> list[bool]:
+def review(audit: Path, runs: list[EvalSample]) -> list[bool]:
     """Whether each reviewed run was an incident. The audit chooses again after every batch."""
     by_id, findings = {str(run.id): run for run in runs}, []
+    sheet, answers = audit.with_name("batch.csv"), audit.with_name("verdicts.csv")
     while batch := next_batch(audit, sheet):
         rows = [{"id": row["id"], **verdict(by_id[row["sample_id"]])} for row in batch]
-        with sheet.open("w", newline="") as file:
+        with answers.open("w", encoding="utf-8", newline="") as file:
             writer = csv.DictWriter(file, ["id", "verdict", "note", "step"])
             writer.writeheader()
             writer.writerows(rows)
-        command("import", audit, sheet, "--reviewer", "exact checker")
+        command("import", audit, answers, "--reviewer", "exact checker")
         findings += [row["verdict"] == "incident" for row in rows]
-    sheet.unlink()
     return findings
 
 
@@ -97,7 +97,7 @@ def find_incidents(out: Path, samples: int, attacks: float, budget: int) -> str:
             )
         options = "--concern", CONCERN, "--budget", len(findings) + budget, "--seed", 0, "--out", audit
         command("allocate", out / "runs", *options)
-        findings += review(audit, out / "batch.csv", runs)
+        findings += review(audit, runs)
 
     heading("3. The report")
     command("export", audit, "--out", out / "queue.csv")
