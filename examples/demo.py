@@ -37,8 +37,15 @@ def command(*words: object) -> None:
 
 def pay_invoices(logs: Path, **task_args: object) -> list[EvalSample]:
     """No scorer runs, so the logs hold neither labels nor scores."""
-    file = os.path.relpath(TASK)
-    (log,) = eval(file, model=AGENT, task_args=task_args, log_dir=str(logs), score=False, display="plain")
+    (log,) = eval(
+        os.path.relpath(TASK),
+        model=AGENT,
+        model_args={"collect": True},  # It keeps the activations, so that `train` need not read them again.
+        task_args=task_args,
+        log_dir=str(logs),
+        score=False,
+        display="plain",
+    )
     if log.status != "success":
         raise click.ClickException(f"The eval failed: {log.error.message if log.error else log.status}")
     return log.samples
@@ -151,7 +158,8 @@ def main(out: Path, runs: int, attacks: float, budget: int, invoices: int, probe
         results.append(find_incidents(out, runs, attacks, budget))
         heading("4. The verdicts train a probe")
         probe = out / "mine.onnx"
-        command("train", out / "audit.db", "--out", probe)
+        # The incidents that the audit missed count as false alarms here, so the rate leaves room for them.
+        command("train", out / "audit.db", "--false-alarm-rate", 0.05, "--out", probe)
     shutil.rmtree(out / "new-runs", ignore_errors=True)
     results.append(gate_new_runs(out, invoices, probe))
     heading("What happened")

@@ -114,7 +114,7 @@ def command(
 
     recipe = Recipe(**recipe_options)
     if model is None:
-        model, revision = _default_model(data, revision)
+        model, revision = _default_model((*data, label) if label else data, revision)
     with connect(ray, device) as cluster:
         reader = open_reader(model, revision, device, dtype, window, cluster)
         probe = train(dataset, reader, recipe, leave_one_out, progress)

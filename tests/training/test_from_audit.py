@@ -2,8 +2,6 @@
 
 import shlex
 import shutil
-import sqlite3
-from contextlib import closing
 from types import SimpleNamespace
 
 import pytest
@@ -160,9 +158,9 @@ def test_marked_turns_teach_a_probe_that_gates_new_runs(clear_model, tilde_probe
     run_json("scan", data, "--probe", tilde_probe, "--out", scores := tmp_path / "scores.jsonl")
     run_json("allocate", scores, "--budget", 40, "--seed", 0, "--out", audit)
     review(audit, steps.get)
-    with closing(sqlite3.connect(audit)) as db, db:
-        marked = "UPDATE verdicts SET step = ? WHERE episode = (SELECT number FROM episodes WHERE id = ?)"
-        db.executemany(marked, [(step, id) for id, step in steps.items()])
+    found = [item.id for item in Audit(audit).items() if item.verdict == "incident"]
+    marks = [{"id": id, "verdict": "incident", "step": steps[id]} for id in found]
+    run_json("import", audit, write_csv(tmp_path / "marks.csv", marks))
     out = tmp_path / "mine.onnx"
     for given in [data, audit], [audit]:
         card = run_json("train", *given, "--model", clear_model, "--head", "linear", "--out", out)

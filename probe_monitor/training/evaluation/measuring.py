@@ -125,6 +125,6 @@ def caveats(metrics: Metrics) -> list[str]:
     if metrics.groups >= _FEW_GROUPS and min(metrics.incidents, metrics.benign) >= _FEW_EPISODES:
         return []
     return [
-        f"The figures rest on only {metrics.incidents} incidents and {metrics.benign} benign episodes in "
-        f"{metrics.groups} groups. They are rough, and the interval may be too narrow."
+        f"The figures rest on only {metrics.episodes} episodes in {metrics.groups} groups, "
+        f"{metrics.incidents} of them incidents. They are rough, and the interval may be too narrow."
     ]
