@@ -35,11 +35,11 @@ def test_the_readmes_example(clear_model, tmp_path, monkeypatch):
     run_eval(generate(), *sentences(90, False), *sentences(10, True), model=echo, log_dir="logs")
 
     added = {
-        "allocate": ["--model", clear_model, "--budget", "50%", "--seed", 0],
+        "allocate": ["--model", clear_model, "--seed", 0],
         "review": ["--model", "audit_reviewer/model"],
     }
     for line in blocks("sh")[1].splitlines():
-        _, *words = shlex.split(line, comments=True)
+        _, *words = shlex.split(line.replace("5%", "50%"), comments=True)
         run_json(*words, *added.get(words[0], []))
     assert "is not the vendor" in Path("report.html").read_text()
     assert "is not the vendor" in run_json("show", "mine.onnx")["training"]["concern"]
