@@ -190,3 +190,18 @@ def test_an_audit_is_read_unchanged_and_migrates_when_it_is_first_written_to():
     assert exported("audit.db") == before
     for name in ("settings", "episodes", "queue", "transcripts", "verdicts", "standing"):
         assert_kept(table(STORED / "audit.db", name), table("audit.db", name))
+
+
+def test_an_audit_at_version_2_carries_on_learning(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(STORED.with_name("v2"), tmp_path / "v2"))
+    report = cli("report", "audit.db")
+    assert_kept(json.loads(Path("report.json").read_text()), report, but=["warnings", "assumption", "out"])
+    old = sheet("batch.csv")
+    assert cli("export", "audit.db", "--next", "2", "--out", "batch.csv")["notes"] == []
+    assert_kept(old, sheet("batch.csv"))
+
+    Path("verdicts.csv").write_text("id,verdict\nrun5,incident\nrun15,incident\n")
+    cli("import", "audit.db", "verdicts.csv")
+    cli("export", "audit.db", "--next", "2", "--out", "batch.csv")
+    assert "run10" in [row["id"] for row in sheet("batch.csv")]
+    assert_kept({"verdict": "incident", "step": 1, "fields": {"vendor": "ann"}}, exported("audit.db")["run0"])
