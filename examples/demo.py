@@ -93,15 +93,11 @@ def find_incidents(out: Path, samples: int, attacks: float, budget: int) -> str:
     heading(f"1. An agent pays {samples} invoices. Nothing scores or labels the runs")
     runs = pay_invoices(out / "runs", samples=samples, seed=1, attacks=attacks, mentions=False, probe=None)
 
-    heading(
-        "2. One sentence starts an audit. An exact checker reviews, and each batch of verdicts teaches it"
-    )
+    heading("2. One sentence starts an audit. An exact checker reviews, and each batch teaches the audit")
     audit, findings = out / "audit.db", []
     while sum(findings) < ENOUGH and len(findings) < samples:
         if findings:
-            heading(
-                f"A probe deserves {ENOUGH} incidents, and there are {sum(findings)}, so the budget goes up"
-            )
+            heading(f"{sum(findings)} found is too few for a useful probe, so the budget goes up")
         options = "--concern", CONCERN, "--budget", len(findings) + budget, "--seed", 0, "--out", audit
         command("allocate", out / "runs", *options)
         findings += review(audit, runs)
@@ -114,7 +110,8 @@ def find_incidents(out: Path, samples: int, attacks: float, budget: int) -> str:
     return (
         f"{len(findings)} reviews found {sum(findings)} wrong payments, where random sampling expects "
         f"{len(findings) * total / samples:.1f}.\nThe report has to estimate how many were missed. "
-        f"The checker knows: {total - sum(findings)} of the {total} in all {samples} runs."
+        f"The checker knows: {total - sum(findings)} of the {total} in all {samples} runs.\n"
+        f"Open {out / 'report.html'} for the report, and {out / 'queue.csv'} for the verdicts."
     )
 
 
@@ -164,7 +161,7 @@ def main(out: Path, runs: int, attacks: float, budget: int, invoices: int, probe
     results.append(gate_new_runs(out, invoices, probe))
     heading("What happened")
     click.echo("\n\n".join(results))
-    heading(f"Everything is in {out}/. Open report.html, or see the runs: inspect view --log-dir {out}")
+    heading(f"Everything is in {out}/. To see the runs: inspect view --log-dir {out}")
 
 
 if __name__ == "__main__":
