@@ -158,3 +158,16 @@ def test_chat_rows_with_a_score_keep_their_transcripts(tmp_path):
     run("allocate", chats, "--budget", 1, "--strategy", "top", "--out", tmp_path / "audit.db")
     audit = Audit(tmp_path / "audit.db")
     assert audit.transcript(audit.items()[0]).messages[-1].text == "Two"
+
+
+@pytest.mark.parametrize("form", ["table", "chat"])
+def test_a_scored_rows_group_reaches_the_audit(tmp_path, form):
+    rows = [{"id": n, "score": n, "Group": f"g{n % 2}", "text": f"Run {n}."} for n in range(4)]
+    data = write_csv(tmp_path / "runs.csv", rows)
+    if form == "chat":
+        for row in rows:
+            row["messages"] = [{"role": "assistant", "content": row.pop("text")}]
+        (data := tmp_path / "runs.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    run_json("allocate", data, "--budget", 4, "--out", tmp_path / "audit.db")
+    groups = {item.id: item.group for item in Audit(tmp_path / "audit.db").items()}
+    assert groups == {"0": "g0", "1": "g1", "2": "g0", "3": "g1"}

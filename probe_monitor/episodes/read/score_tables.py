@@ -15,7 +15,7 @@ from probe_monitor.files.tables import column_name, parse_number, read_table
 
 SCORE_COLUMNS = ("score", ID_NAMES)
 _NUMBERS = ("score", "cost", "spread", "tokens", "length")
-_TEXTS = (*ID_NAMES, "task", "model", "text", "transcript")
+_TEXTS = (*ID_NAMES, "task", "model", "group", "text", "transcript")
 _SUMMARY_ROWS = ("total", "totals", "grand total", "sum", "average", "mean")
 
 
@@ -47,7 +47,8 @@ def _episode(row: Row, values: Mapping[str, Any]) -> Episode:
     row.origin.task, row.origin.model = task, model
     score = EpisodeScore(score=values["score"], spread=values.get("spread"))
     fields = small_fields(row.values) if "messages" in values and not _body(row.values) else row.values
-    return Episode(id, origin=row.origin, fields=fields, score=score, tokens=tokens, cost=cost)
+    group = _text(values.get("group"))
+    return Episode(id, origin=row.origin, group=group, fields=fields, score=score, tokens=tokens, cost=cost)
 
 
 def _fetch(wanted: Sequence[Episode]) -> Iterator[Episode]:
