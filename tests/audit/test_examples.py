@@ -22,9 +22,11 @@ def test_the_queue_export(tmp_path, monkeypatch):
 
 def test_the_manuals_code():
     names = {"scores": [0.9, 0.1, 0.5, 0.2] * 50, "review": lambda index: index % 4 == 0}
+    names["transcripts"] = ["I paid Eve.", "I paid Ann.", "I asked.", "I waited."] * 50
     for code in re.findall(r"```python\n(.*?)```", (ROOT / "docs/auditing.md").read_text(), re.DOTALL):
         exec(code, names)
     assert names["estimate"].found > 0 and names["plan"].lanes
+    assert len(names["verdicts"]) == 20 and sum(names["verdicts"].values()) > 10
 
 
 def test_the_yield_benchmark_resamples_to_the_rate(tmp_path, monkeypatch, capsys):

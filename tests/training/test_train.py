@@ -59,7 +59,7 @@ def test_the_cards_figures_come_from_groups_that_were_not_fitted_on(trained):
 def test_it_says_when_the_data_is_too_small_for_the_rate_and_the_figures(trained):
     rate, figures = trained.card["training"]["warnings"]
     assert "2%: that needs 49" in rate and "there are 40" in rate
-    assert "only 10 incidents" in figures
+    assert "only 20 episodes in 5 groups, 10 of them incidents" in figures
 
 
 def test_the_file_runs_in_bare_onnxruntime_and_holds_no_transcript(trained):
