@@ -46,19 +46,15 @@ def allocate(
     episodes = (
         Episode("", turns=[Turn.of_text(each)]) if isinstance(each, str) else each for each in transcripts
     )
-    ranker = word_ranker(enumerate(episodes), size, [] if scores is None else [design.candidates.scores])
+    ranker = _word_ranker(episodes, [] if scores is None else [design.candidates.scores])
     plan = first_plan(design, budget, costs is None, ranker)
     return plan.learn({}) if scores is None else plan
 
 
-def word_ranker(episodes: Iterable[tuple[int, Episode]], size: int, scores: Sequence[ArrayLike]) -> Ranker:
-    """A learner on scores and words. Of `size` episodes, those with a transcript come with their index."""
+def _word_ranker(episodes: Iterable[Episode], scores: Sequence[ArrayLike]) -> Ranker:
     # These import scikit-learn, which is slow.
     from probe_monitor.audit.learning.features import pool_features
     from probe_monitor.audit.learning.learner import rank
-    from probe_monitor.audit.learning.records import NO_RECORD, episode_record
+    from probe_monitor.audit.learning.records import episode_record
 
-    records = [NO_RECORD] * size
-    for index, episode in episodes:
-        records[index] = episode_record(episode)
-    return partial(rank, pool_features(records, scores))
+    return partial(rank, pool_features([episode_record(episode) for episode in episodes], scores))

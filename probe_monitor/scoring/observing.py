@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
-from probe_monitor.audit.learning.records import episode_record, observer_layers, pool_turn
+from probe_monitor.audit.learning.records import episode_state, observer_layers, pool_turn
 from probe_monitor.audit.queue.store import ObserverNote
 from probe_monitor.concurrency import work_through
 from probe_monitor.engine.cluster import Cluster
@@ -80,7 +80,7 @@ async def _read_all(
             except ProbeMonitorError as error:
                 raise ProbeMonitorError(f"{episode.where}: {error}") from error
             pooled.append(None if activations is None else pool_turn(activations))
-        finish(content_digest(episode), episode_record(episode, pooled).state)
+        finish(content_digest(episode), episode_state(episode.turns, pooled))
 
     await work_through(episodes, read, reader.episodes_at_once)
 

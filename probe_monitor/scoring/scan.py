@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
-from probe_monitor.audit.learning.records import episode_record, observer_layers, pool_turn
+from probe_monitor.audit.learning.records import episode_state, observer_layers, pool_turn
 from probe_monitor.concurrency import work_through
 from probe_monitor.engine.cluster import Cluster
 from probe_monitor.episodes.digests import scan_digest, transcript_digest
@@ -174,7 +174,7 @@ async def _score(job: _Job, probe: ProbeFile, observer: Observer) -> _Done:
     if pooled and len(pooled) == len(scored.turns):
         reader = await observer.open(probe)
         key = observer_key(reader.checkpoint.identity, reader.dtype, reader.window, layers)
-        state = episode_record(scored, pooled).state
+        state = episode_state(scored.turns, pooled)
     return _Done(job.place, ScanRow.of(replace(scored, observer=key), digest(scored, probe, observer)), state)
 
 

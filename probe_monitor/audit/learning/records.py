@@ -114,7 +114,7 @@ def episode_record(episode: "Episode", states: Sequence[Floats | None] | None = 
         actions=_hashed(actions),
         forms=_hashed(forms),
         copied=_hashed(copied),
-        state=NO_RECORD.state if states is None else _episode_state(episode.turns, states),
+        state=NO_RECORD.state if states is None else episode_state(episode.turns, states),
     )
 
 
@@ -137,7 +137,8 @@ class _Seen:
         return "tool" if word in self._tool else "neither"
 
 
-def _episode_state(turns: Sequence["Turn"], states: Sequence[Floats | None]) -> NDArray[np.float16]:
+def episode_state(turns: Sequence["Turn"], states: Sequence[Floats | None]) -> NDArray[np.float16]:
+    """An `EpisodeRecord.state` alone, from states as for `episode_record`."""
     if len(states) != len(turns):
         raise ProbeMonitorError(
             f"An episode of {len(turns)} turns was given states for {len(states)}. "

@@ -64,8 +64,7 @@ def _from_sheet(path: Path, population: Population, concern: str) -> dict[str, R
     given = read_sheet(path, [episode.id for episode in population.episodes], concern)
     steps = {id: review.step for id, review in given.items() if review.step is not None}
     for episode in population.fetch([each for each in population.episodes if each.id in steps]):
-        messages = Transcript.of(episode).messages
-        if steps[episode.id] not in [step for step, message in enumerate(messages) if message.turn]:
+        if steps[episode.id] not in Transcript.of(episode).steps:
             raise ProbeMonitorError(
                 f"In {path}, the turn marked for {episode.id!r} is not the agent's. Correct or clear it."
             )
