@@ -117,7 +117,9 @@ def test_a_real_gate_and_scorer_feed_the_queue_and_the_next_probe(tmp_path, tild
     model = get_model("observed/mockllm/model", custom_outputs=agent, memoize=False)
     (log,) = eval(task, model=model, log_dir=str(tmp_path))
     audit = tmp_path / "audit.db"
-    assert 8 <= run_json("allocate", log.location, "--budget", 30, "--out", audit)["reviewed_live"] <= 10
+    # A fixed order leaves no incident for the random lane, so the lower bound is 0 whatever is drawn.
+    options = "--budget", 30, "--strategy", "top-plus-random", "--out", audit
+    assert 8 <= run_json("allocate", log.location, *options)["reviewed_live"] <= 10
     review_rightly(audit)
     report = run_json("report", audit, "--out", tmp_path / "report.html")
     assert (report["found"], report["missed_low"], report["spent"], report["monitored_live"]) == (
